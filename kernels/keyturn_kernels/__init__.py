@@ -1,0 +1,1 @@
+"""Attention over a per-tenant protected cache: tensors in, tensors out, no vLLM."""
