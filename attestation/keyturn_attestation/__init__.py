@@ -1,0 +1,1 @@
+"""Hardware evidence: its format, its verifiers and a simulator. Evidence in, claims out."""

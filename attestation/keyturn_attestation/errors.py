@@ -1,0 +1,2 @@
+class InvalidEvidence(Exception):
+    """Evidence is malformed, or does not prove what it claims. The message says which part."""

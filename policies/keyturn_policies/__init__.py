@@ -1,0 +1,1 @@
+"""Pure decisions: no files, no network, no clock."""
