@@ -1,0 +1,50 @@
+"""What goes into the statement."""
+
+import hashlib
+import logging
+import threading
+
+from keyturn.errors import engine_unavailable
+from keyturn.runtime import Runtime, call
+from keyturn_attestation.claims import Sharing, Statement
+from keyturn_attestation.model_digest import model_digest
+
+log = logging.getLogger("keyturn")
+
+
+class Witness:
+    """Hashes the settings and the model before the engine starts, since it could claim anything."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._settings_digest = hashlib.sha256(runtime.settings_file.read_bytes()).hexdigest()
+        self.model = model_digest(runtime.model)
+        self.settings = runtime.settings()
+        self._lock = threading.Lock()
+        self._engine = b""
+        self._model_unchanged = False
+
+    def statement(self, tls_certificate: bytes) -> str:
+        return Statement(
+            tls_certificate=tls_certificate,
+            release_key=self._release_key(),
+            model=self.model,
+            model_name=self.settings.model_name,
+            settings=f"sha256:{self._settings_digest}",
+            cache_mode=self.settings.cache_mode,
+            sharing=Sharing(),
+            operator=self.settings.operator,
+        ).model_dump_json()
+
+    def _release_key(self) -> bytes:
+        # Asked of the engine itself, so that a subverted gateway cannot put in a key of its own.
+        with self._lock:
+            key = call(self._runtime.engine, "/release-key")
+            if key != self._engine:  # a new engine has read the model's files anew
+                self._model_unchanged = model_digest(self._runtime.model) == self.model
+                self._engine = key
+                if not self._model_unchanged:
+                    log.error("the model's files have changed; no evidence until a restart")
+            if not self._model_unchanged:
+                raise engine_unavailable()
+            return key

@@ -1,0 +1,41 @@
+"""The `keyturn` command. Each command imports what it needs itself, so that help comes at once."""
+
+import sys
+
+import typer
+
+from keyturn.cli import operator, proxy, serve, tenant, verify
+from keyturn.cli.common import group, show_error
+from keyturn.errors import KeyturnError
+
+app = group("One language model for many tenants, each cache under its own key.")
+app.command()(serve.serve)
+app.command()(verify.verify)
+app.command()(proxy.proxy)
+app.add_typer(operator.app, name="operator")
+app.add_typer(tenant.app, name="tenant")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"keyturn {version('keyturn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Show the version and exit."
+    ),
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="keyturn")
+    except (KeyturnError, OSError) as error:
+        show_error(str(error), as_json="--json" in sys.argv)
+        sys.exit(error.exit_status if isinstance(error, KeyturnError) else 1)

@@ -1,0 +1,39 @@
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keyturn.errors import InputError, KeyturnError
+
+
+def serve(
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: appliance.toml in the home.")
+    ] = None,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Simulate the hardware, and listen on loopback.")
+    ] = False,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Default: the one in the settings.")
+    ] = None,
+) -> None:
+    """Run the appliance until SIGTERM."""
+    from keyturn import logs
+    from keyturn.attester.hardware import obstacles
+    from keyturn.files import home
+
+    if not simulate:
+        raise KeyturnError(
+            f"refusing to serve without confidential hardware: {', and '.join(obstacles())}. "
+            "To try keyturn with no protection from the host, add --simulate"
+        )
+    if not find_spec("vllm"):
+        raise KeyturnError("this install is the client only; add keyturn's `appliance` extra")
+    if not (config := config or home() / "appliance.toml").exists():
+        raise InputError(f"there is no {config}; run `keyturn operator init`")
+
+    from keyturn import supervisor
+
+    logs.start("serve")
+    supervisor.serve(config, port)

@@ -1,0 +1,51 @@
+"""`keyturn tenant agent`: keeps the newest record, and releases again after each restart."""
+
+import logging
+import random
+import signal
+import threading
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+
+from keyturn.client.tenant import Tenant
+from keyturn.client.verification import load_policy
+from keyturn.errors import KeyturnError
+
+MIN_POLL_SECONDS = 1
+MAX_POLL_SECONDS = 120
+RETRY_SECONDS = 3
+
+log = logging.getLogger("keyturn")
+
+
+def run(tenants: list[Tenant]) -> None:
+    """Watch over each tenant until SIGTERM or SIGINT."""
+    for tenant in tenants:  # a mistyped name or policy is reported now, not at the next reboot
+        remembered = tenant.store.read().policy
+        load_policy(tenant.policy or remembered)
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    with ThreadPoolExecutor(len(tenants)) as pool:
+        watches = [pool.submit(watch, tenant, stop) for tenant in tenants]
+        # One that fails unforeseen ends the agent, rather than leave its tenant unwatched.
+        finished, _ = wait(watches, return_when=FIRST_COMPLETED)
+        stop.set()
+    finished.pop().result()
+
+
+def watch(tenant: Tenant, stop: threading.Event) -> None:
+    news, poll_seconds = None, 0.0
+    while not stop.is_set():
+        try:
+            receipt = tenant.visit()
+            if not receipt.released:
+                receipt = tenant.visit(release=True)
+                news = None
+            poll_seconds = min(max(receipt.poll_seconds, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
+            latest, pause = "the key is released", poll_seconds
+        except (KeyturnError, OSError) as error:
+            latest, pause = ascii(str(error))[1:-1], max(poll_seconds, RETRY_SECONDS)
+        if latest != news:
+            log.info("%s: %s", tenant.store.name, news := latest)
+        stop.wait(pause * random.uniform(0.5, 1))  # so that agents do not all return at once
+    tenant.close()

@@ -1,0 +1,65 @@
+"""What all connections to an appliance share."""
+
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx2
+from pydantic import BaseModel, ValidationError
+
+from keyturn.errors import ApiError, InputError, Unreachable
+
+TIMEOUT = httpx2.Timeout(60, connect=10)
+
+
+def appliance_url(text: str) -> str:
+    """`https://HOST[:PORT]`, from that or from the OpenAI base URL."""
+    try:
+        url = httpx2.URL(text.strip())
+    except httpx2.InvalidURL:
+        url = httpx2.URL()
+    plain = url.path.rstrip("/") in ("", "/v1") and not (url.userinfo or url.query)
+    if url.scheme != "https" or not url.host or not plain or (url.port or 0) > 65535:
+        raise InputError("an appliance's URL has the form https://HOST or https://HOST:PORT")
+    return f"https://{url.netloc.decode()}"
+
+
+def pinned_context(certificate: bytes) -> ssl.SSLContext:
+    """Trusts this one certificate, so a handshake with another key fails before a byte is sent."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False  # evidence vouches for the key, and names mean nothing
+    context.load_verify_locations(cadata=certificate)
+    return context
+
+
+def key_changed(error: BaseException | None) -> bool:
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+@contextmanager
+def reaching(url: str) -> Iterator[None]:
+    try:
+        yield
+    except httpx2.TransportError as error:
+        raise Unreachable(f"cannot reach {url}: {error or type(error).__name__}") from error
+
+
+class _Error(BaseModel):
+    message: str
+    code: str
+    record: str | None = None
+
+
+class _ErrorBody(BaseModel):
+    error: _Error
+
+
+def api_error(status: int, body: bytes) -> ApiError:
+    try:
+        error = _ErrorBody.model_validate_json(body).error
+    except ValidationError:
+        return ApiError(502, "not_an_appliance", f"The server answered HTTP {status}.")
+    return ApiError(status, error.code, error.message[:500], record=error.record)

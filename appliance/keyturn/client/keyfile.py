@@ -1,0 +1,88 @@
+"""A tenant's key file: all that it needs, and all that it must not lose."""
+
+import re
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, Self
+
+from filelock import FileLock
+from pydantic import model_validator
+
+from keyturn.errors import InputError
+from keyturn.files import home, read_json, write_json
+from keyturn.protocol.invite import NAME, NAME_RULE
+from keyturn.protocol.record import Record, SharingLevel
+from keyturn.protocol.sealing import TenantKeys
+from keyturn.protocol.signing import BadSignature, Secret, public_key, tenant_id
+from keyturn_attestation.claims import Document
+
+
+class KeyFile(Document):
+    version: Literal[1] = 1
+    url: str
+    policy: str
+    identity: Secret  # signs tokens and records
+    releaser: Secret  # signs visits
+    keys: TenantKeys
+    record: str
+
+    @classmethod
+    def generate(cls, url: str, policy: Path, sharing: SharingLevel) -> Self:
+        identity, releaser, cache, storage, seed = (secrets.token_bytes(32) for _ in range(5))
+        return cls(
+            url=url,
+            policy=str(policy),
+            identity=identity,
+            releaser=releaser,
+            keys=TenantKeys(cache_key=cache, storage_key=storage, sharing_seed=seed),
+            record=Record(number=1, releaser=public_key(releaser), sharing=sharing).sign(identity),
+        )
+
+    @model_validator(mode="after")
+    def _check_record(self) -> Self:
+        try:
+            self.open_record(self.record)
+        except BadSignature:
+            raise ValueError("damaged: its record is not signed by its own key") from None
+        return self
+
+    @property
+    def tenant_id(self) -> str:
+        return tenant_id(public_key(self.identity))
+
+    @property
+    def current_record(self) -> Record:
+        return self.open_record(self.record)
+
+    def open_record(self, signed: str) -> Record:
+        return Record.verify(signed, public_key(self.identity))
+
+    def with_record(self, record: Record) -> Self:
+        return self.model_copy(update={"record": record.sign(self.identity)})
+
+
+class KeyStore:
+    """One tenant's key file in the home, which commands and an agent may change at once."""
+
+    def __init__(self, name: str) -> None:
+        if not re.fullmatch(NAME, name):
+            raise InputError(f"a tenant's name is {NAME_RULE}")
+        self.name, self.path = name, home() / "tenants" / f"{name}.key"
+
+    def read(self) -> KeyFile:
+        if not self.path.exists():
+            raise InputError(
+                f"there is no key file {self.path}; run `keyturn tenant onboard {self.name}`"
+            )
+        return read_json(self.path, KeyFile)
+
+    def create(self, key_file: KeyFile) -> None:
+        write_json(self.path, key_file)
+
+    def update(self, change: Callable[[KeyFile], KeyFile]) -> KeyFile:
+        with FileLock(self.path.with_suffix(".lock"), mode=0o600):
+            before = self.read()
+            if (after := change(before)) != before:
+                write_json(self.path, after, replace=True)
+            return after

@@ -1,0 +1,120 @@
+"""A tenant's visits to its appliance: to onboard, to release, and to keep its record current."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+
+from keyturn.client.http import TIMEOUT, api_error, key_changed, pinned_context, reaching
+from keyturn.client.keyfile import KeyFile, KeyStore
+from keyturn.client.verification import Attested, attest, load_policy
+from keyturn.errors import ApiError, InputError, KeyturnError, Unreachable
+from keyturn.protocol.invite import Invite
+from keyturn.protocol.record import SharingLevel
+from keyturn.protocol.sealing import seal
+from keyturn.protocol.signing import BadSignature, public_key
+from keyturn.protocol.visit import Proof, Receipt, Visit
+
+ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class _Channel:
+    attested: Attested
+    client: httpx2.Client
+
+
+class Tenant:
+    """A key file, and an attested channel to its appliance that is kept between visits.
+
+    `url` and `policy` stand in for the ones that the key file remembers.
+    """
+
+    def __init__(self, name: str, url: str | None = None, policy: Path | None = None) -> None:
+        self.store, self.url, self.policy = KeyStore(name), url, policy
+        self._channel: _Channel | None = None
+
+    def onboard(self, invite: str, sharing: SharingLevel) -> Receipt:
+        """Safe to run again: the key file is made once, before the appliance hears of it."""
+        assert self.url and self.policy
+        load_policy(self.policy)
+        invite = "".join(invite.split())  # mail wraps long lines
+        try:
+            Invite.unverified(invite)
+        except BadSignature:
+            raise InputError("that is no invite code; was all of it copied?") from None
+        if sharing != "private":
+            raise KeyturnError(f"this release shares nothing, so it has no `{sharing}` level")
+
+        if not self.store.path.exists():
+            self.store.create(KeyFile.generate(self.url, self.policy, sharing))
+        receipt = self.visit(release=True, invite=invite)
+        place = {"url": self.url, "policy": str(self.policy)}
+        self.store.update(lambda key_file: key_file.model_copy(update=place))
+        return receipt
+
+    def visit(self, *, release: bool = False, invite: str | None = None) -> Receipt:
+        """Bring the appliance and the key file to the same record, and release if asked to."""
+        for _ in range(ATTEMPTS):
+            try:
+                return self._visit(self.store.read(), release, invite)
+            except ApiError as error:
+                if error.code == "stale_record" and error.record:
+                    self._reconcile(error.record)
+                elif error.code == "stale_statement":
+                    self.close()
+                else:
+                    raise
+            except Unreachable as error:
+                self.close()
+                if not key_changed(error):
+                    raise
+        raise KeyturnError("the appliance keeps restarting or changing its record; try again")
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.client.close()
+        self._channel = None
+
+    def _visit(self, key_file: KeyFile, release: bool, invite: str | None) -> Receipt:
+        url = self.url or key_file.url
+        if release:  # keys go out on fresh evidence only, under the policy as it is now
+            self.close()
+        if self._channel is None:
+            attested = attest(url, load_policy(self.policy or key_file.policy))
+            context = pinned_context(attested.statement.tls_certificate)
+            self._channel = _Channel(attested, httpx2.Client(verify=context, timeout=TIMEOUT))
+        visit = make_visit(key_file, self._channel.attested, release, invite, time.time())
+        with reaching(url):
+            response = self._channel.client.post(
+                f"{url}/v1/tenant",
+                content=visit.model_dump_json(),
+                # Thousands of idle agents must not each hold one of the gateway's connections.
+                headers={"content-type": "application/json", "connection": "close"},
+            )
+        if response.status_code != 200:
+            raise api_error(response.status_code, response.content)
+        return Receipt.model_validate_json(response.content, extra="ignore")
+
+    def _reconcile(self, theirs: str) -> None:
+        def merged(mine: KeyFile) -> KeyFile:
+            return mine.with_record(mine.current_record.reconciled(mine.open_record(theirs)))
+
+        try:
+            self.store.update(merged)
+        except BadSignature:
+            raise KeyturnError("the appliance holds a record that this key cannot read") from None
+
+
+def make_visit(
+    key_file: KeyFile, attested: Attested, release: bool, invite: str | None, now: float
+) -> Visit:
+    sealed = None
+    if release:
+        release_key = attested.statement.release_key
+        sealed = seal(key_file.keys, release_key, key_file.tenant_id, attested.text)
+    proof = Proof(statement=attested.text, record=key_file.record, time=now, sealed_keys=sealed)
+    return Visit(
+        identity=public_key(key_file.identity), proof=proof.sign(key_file.releaser), invite=invite
+    )

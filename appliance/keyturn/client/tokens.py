@@ -1,0 +1,72 @@
+"""Issuing and revoking tokens. Both are offline; a visit then tells the appliance."""
+
+import re
+import time
+
+from keyturn.client.keyfile import KeyFile, KeyStore
+from keyturn.errors import InputError, KeyturnError
+from keyturn.protocol.record import MAX_REVOCATIONS, Revocations
+from keyturn.protocol.signing import BadSignature, public_key
+from keyturn.protocol.tokens import TOKEN_ID, Token, user_id
+
+MAX_USER_LENGTH = 256
+
+
+def issue(key_file: KeyFile, user: str | None, lifetime: float) -> Token:
+    uid = None if user is None else _user_id(key_file, user)
+    # Later than any cut-off, even if the clock has gone back since.
+    now_ms = max(_now_ms(), key_file.current_record.revocations.until_ms(uid) + 1)
+    return Token.issue(key_file.identity, user, lifetime, now_ms)
+
+
+def revoke_token(store: KeyStore, token_or_id: str) -> None:
+    text = "".join(token_or_id.split())
+    if re.fullmatch(TOKEN_ID, text.lower()):
+        token_id = text.lower()
+    else:
+        try:
+            token_id = Token.verify(text, public_key(store.read().identity)).jti
+        except BadSignature:
+            raise InputError(f"that is neither a token of {store.name} nor a token's id") from None
+    _revoke(store, Revocations(tokens=[token_id]))
+
+
+def revoke_user(store: KeyStore, user: str) -> None:
+    uid = _user_id(store.read(), user)
+    _revoke(store, Revocations(users_until_ms={uid: _cut_off(store, uid)}))
+
+
+def revoke_all(store: KeyStore) -> None:
+    _revoke(store, Revocations(all_until_ms=_cut_off(store, None)))
+
+
+def _cut_off(store: KeyStore, uid: str | None) -> int:
+    """Late enough for every token that `issue` may have dated ahead of the clock."""
+    held = store.read().current_record.revocations
+    earlier = [held.until_ms(uid)] if uid else [held.all_until_ms, *held.users_until_ms.values()]
+    return max(_now_ms(), max(earlier) + 1)
+
+
+def _revoke(store: KeyStore, more: Revocations) -> None:
+    def revoking(key_file: KeyFile) -> KeyFile:
+        record = key_file.current_record.revoking(more)
+        if len(record.revocations) > MAX_REVOCATIONS and not more.all_until_ms:
+            raise KeyturnError(
+                f"a record holds {MAX_REVOCATIONS:,} revocations at most; "
+                "revoke with --all, which clears the list, and issue new tokens"
+            )
+        return key_file.with_record(record)
+
+    store.read()  # names a missing key file, before a lock is made for it
+    store.update(revoking)
+
+
+def _user_id(key_file: KeyFile, user: str) -> str:
+    # An empty name is most likely an unset shell variable, and must not mean the whole tenant.
+    if not (user.strip() and user.isprintable() and len(user) <= MAX_USER_LENGTH):
+        raise InputError(f"a user's name is 1 to {MAX_USER_LENGTH} printable characters")
+    return user_id(key_file.identity, user)
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000

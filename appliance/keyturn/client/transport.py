@@ -1,0 +1,119 @@
+"""HTTP clients for the `openai` package that talk only to an attested TLS key."""
+
+import os
+import ssl
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import anyio.to_thread
+import httpx2
+
+from keyturn.client.http import appliance_url, key_changed, pinned_context
+from keyturn.client.verification import attest, load_policy
+from keyturn.errors import ApiError, InputError, Unreachable
+from keyturn_policies.release import ReleasePolicy
+
+TIMEOUT = httpx2.Timeout(600, connect=10)
+# Idle connections are dropped well before the gateway drops them, so that the two never race.
+LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100, keepalive_expiry=30)
+
+Inner = TypeVar("Inner", httpx2.Client, httpx2.AsyncClient)
+
+
+def http_client(url: str, *, policy: str | os.PathLike[str], **options: Any) -> httpx2.Client:
+    """For `openai.OpenAI(base_url=url + "/v1", api_key=token, http_client=...)`.
+
+    It verifies before its first request, and again whenever the appliance's TLS key changes.
+    A refusal raises `AttestationRefused`. `options` go to `httpx2.Client`.
+    """
+    transport = Transport(url, load_policy(policy))
+    return httpx2.Client(**_client_options(transport.pin.url, transport, options))
+
+
+def async_http_client(
+    url: str, *, policy: str | os.PathLike[str], **options: Any
+) -> httpx2.AsyncClient:
+    """The same, for `openai.AsyncOpenAI`."""
+    transport = AsyncTransport(url, load_policy(policy))
+    return httpx2.AsyncClient(**_client_options(transport.pin.url, transport, options))
+
+
+def _client_options(url: str, transport: object, options: dict[str, Any]) -> dict[str, Any]:
+    if ways_round := options.keys() & {"transport", "mounts", "proxy", "verify"}:
+        raise InputError(f"`{min(ways_round)}` would go round verification; use HTTPS_PROXY")
+    return {"base_url": url, "timeout": TIMEOUT, **options, "transport": transport}
+
+
+class _Pin(Generic[Inner]):
+    """The connections to the key that was verified last."""
+
+    def __init__(self, url: str, policy: ReleasePolicy, connect: Callable[..., Inner]) -> None:
+        self.url, self._policy = appliance_url(url), policy
+        self._origin = _origin(httpx2.URL(self.url))
+        self._connect: Callable[..., Inner] = connect
+        self._lock = threading.Lock()
+        self.client: Inner | None = None
+
+    def check_destination(self, request: httpx2.Request) -> None:
+        if _origin(request.url) != self._origin:
+            raise InputError(f"this client talks only to {self.url}; check `base_url`")
+
+    def verify(self, stale: Inner | None) -> Inner:
+        """Verify afresh, unless another request has done so since `stale` failed."""
+        with self._lock:
+            if self.client is None or self.client is stale:
+                # The old client is not closed: streams from a draining gateway may still use it.
+                self.client = self._connect(verify=self._context(), limits=LIMITS)
+            return self.client
+
+    def _context(self) -> ssl.SSLContext:
+        try:
+            return pinned_context(attest(self.url, self._policy).statement.tls_certificate)
+        except (Unreachable, ApiError) as error:
+            raise httpx2.ConnectError(str(error)) from error  # which `openai` tries again
+
+
+def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port
+
+
+class Transport(httpx2.BaseTransport):
+    def __init__(self, url: str, policy: ReleasePolicy) -> None:
+        self.pin = _Pin(url, policy, httpx2.Client)
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        self.pin.check_destination(request)
+        client = self.pin.client or self.pin.verify(None)
+        try:
+            return client.send(request, stream=True)
+        except httpx2.ConnectError as error:
+            if not key_changed(error):
+                raise
+        return self.pin.verify(client).send(request, stream=True)
+
+    def close(self) -> None:
+        if self.pin.client:
+            self.pin.client.close()
+
+
+class AsyncTransport(httpx2.AsyncBaseTransport):
+    def __init__(self, url: str, policy: ReleasePolicy) -> None:
+        self.pin = _Pin(url, policy, httpx2.AsyncClient)
+
+    async def verify(self, stale: httpx2.AsyncClient | None = None) -> httpx2.AsyncClient:
+        return await anyio.to_thread.run_sync(self.pin.verify, stale, abandon_on_cancel=True)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        self.pin.check_destination(request)
+        client = self.pin.client or await self.verify()
+        try:
+            return await client.send(request, stream=True)
+        except httpx2.ConnectError as error:
+            if not key_changed(error):
+                raise
+        return await (await self.verify(client)).send(request, stream=True)
+
+    async def aclose(self) -> None:
+        if self.pin.client:
+            await self.pin.client.aclose()

@@ -1,0 +1,1 @@
+"""The official vLLM, extended by plugins. The only part that holds tenants' keys."""

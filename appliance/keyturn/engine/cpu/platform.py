@@ -1,0 +1,51 @@
+from typing import Any
+
+from vllm.platforms.interface import Platform, PlatformEnum
+
+
+class CpuPlatform(Platform):
+    """Not vLLM's own CPU platform, which needs operators that the CUDA wheel lacks."""
+
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        vllm_config.parallel_config.worker_cls = "keyturn.engine.cpu.worker.CpuWorker"
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        unsupported = selected_backend.get_class().validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        )
+        if unsupported:
+            raise ValueError(f"the protected cache cannot serve this model: {unsupported}")
+        return str(selected_backend.get_path())
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm.triton_utils.dispatcher import register_kernels
+
+        from keyturn.engine.cpu.sampling import OVERRIDES
+
+        register_kernels(OVERRIDES)
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        pass
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return 0

@@ -1,0 +1,84 @@
+"""Starting vLLM: its environment and options follow from the settings alone."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from keyturn.runtime import Runtime
+from keyturn.settings import EngineSettings
+
+BLOCK_SIZE = 16
+
+
+def prepare_environment(private_folder: Path) -> None:
+    """Call before vLLM is imported."""
+    for name in [name for name in os.environ if name.startswith("VLLM_")]:
+        del os.environ[name]
+    os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
+    os.environ.update(
+        VLLM_PLUGINS="keyturn_cpu,keyturn_backend,keyturn_routes",
+        VLLM_LOGGING_LEVEL="ERROR",
+        PYTHONWARNINGS="ignore",
+        TORCH_LOGS="-torch.utils.cpp_extension",
+        # vLLM's own sockets carry prompts and working keys.
+        VLLM_RPC_BASE_PATH=str(private_folder),
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        # vLLM prepares each step's inputs with Triton kernels, which a CPU has to interpret.
+        KEYTURN_ENGINE_DEVICE="cpu",
+        TRITON_INTERPRET="1",
+        CUDA_VISIBLE_DEVICES="",
+    )
+
+
+def engine_options(model: Path, settings: EngineSettings) -> dict[str, Any]:
+    return {
+        "model": str(model),
+        "model_impl": "vllm",
+        "load_format": "safetensors",
+        "trust_remote_code": False,
+        "attention_backend": "CUSTOM",
+        "enforce_eager": True,
+        "enable_prefix_caching": True,
+        "block_size": BLOCK_SIZE,
+        "dtype": settings.dtype,
+        "max_model_len": settings.max_context or -1,
+        "max_num_seqs": min(settings.max_sequences, settings.max_batch_tokens),
+        "max_num_batched_tokens": settings.max_batch_tokens,
+        "kv_cache_memory_bytes": settings.cache_mib << 20,
+        # Requests without a seed draw theirs from this one, and the default is a constant.
+        "seed": int.from_bytes(os.urandom(4)),
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+
+
+def serve(runtime: Runtime) -> None:
+    prepare_environment(runtime.folder)
+
+    import uvloop
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.entrypoints.common.startup import cli_env_setup
+    from vllm.entrypoints.launchers.api_server.entry import run_server
+    from vllm.logger import configure_logging_from_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    settings = runtime.settings()
+    arguments = make_arg_parser(FlexibleArgumentParser()).parse_args([])
+    options = engine_options(runtime.model, settings.engine) | {
+        "uds": str(runtime.engine),
+        "served_model_name": [settings.model_name],
+        "enable_prompt_tokens_details": True,
+        "disable_fastapi_docs": True,
+        "disable_uvicorn_access_log": True,
+        "uvicorn_log_level": "error",
+    }
+    assert options.keys() <= vars(arguments).keys(), "this vLLM lacks an option"
+    vars(arguments).update(options)
+    cli_env_setup()
+    configure_logging_from_args(arguments)
+    uvloop.run(run_server(arguments))

@@ -1,0 +1,57 @@
+"""vLLM's entry points. Importing this does nothing to a vLLM that keyturn did not start."""
+
+import os
+from argparse import Namespace
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.datastructures import State
+
+from keyturn import logs
+from keyturn.engine import routes
+from keyturn.engine.keyring import Keyring
+
+
+def cpu_platform() -> str | None:
+    chosen = os.environ.get("KEYTURN_ENGINE_DEVICE") == "cpu"
+    return "keyturn.engine.cpu.platform.CpuPlatform" if chosen else None
+
+
+def register_backend() -> None:
+    from vllm.v1.attention.backends import registry
+
+    if "KEYTURN_ENGINE_DEVICE" in os.environ:
+        registry.register_backend(
+            registry.AttentionBackendEnum.CUSTOM, "keyturn.engine.backend.Backend"
+        )
+
+
+class Routes:
+    """Replaces all of vLLM's HTTP routes, so that no request goes round the keyring."""
+
+    name = "keyturn_routes"
+    required_tasks = None
+
+    def attach_router(self, app: FastAPI) -> None:
+        from vllm.entrypoints.openai.chat_completion import api_router as chat
+        from vllm.entrypoints.openai.completion import api_router as text
+
+        app.router.routes.clear()
+        routes.attach(
+            app,
+            {
+                "/v1/chat/completions": (chat.ChatCompletionRequest, chat.create_chat_completion),
+                "/v1/completions": (text.CompletionRequest, text.create_completion),
+            },
+        )
+
+    async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
+        async def load_key(handle: str, key: bytes) -> None:
+            await engine_client.collective_rpc("load_key", args=(handle, key))
+
+        await engine_client.collective_rpc("withhold_logs")
+        state.keyring = Keyring(load_key)
+        state.is_healthy = lambda: not engine_client.errored
+
+    async def start(self, state: State) -> None:
+        logs.withhold_content("engine")

@@ -1,0 +1,87 @@
+"""Reading what people type, and writing what must not be lost."""
+
+import os
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import TypeVar
+
+from platformdirs import user_config_path
+from pydantic import BaseModel, ValidationError
+
+from keyturn.errors import InputError, explain
+
+MAX_FILE_BYTES = 4 << 20
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def home() -> Path:
+    chosen = os.environ.get("KEYTURN_HOME")
+    return Path(chosen).expanduser().absolute() if chosen else user_config_path("keyturn")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_toml(path: Path, model: type[Model]) -> Model:
+    try:
+        return model.model_validate(tomllib.loads(read_text(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error)}") from None
+
+
+def read_json(path: Path, model: type[Model]) -> Model:
+    try:
+        return model.model_validate_json(read_text(path))
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error)}") from None
+
+
+def write_json(path: Path, document: BaseModel, *, replace: bool = False) -> None:
+    write_text(path, document.model_dump_json(indent=2) + "\n", replace=replace)
+
+
+def write_text(path: Path, text: str, *, replace: bool = False) -> None:
+    """Write all or nothing, with mode 0600. An existing file stays unless `replace` is set."""
+    path = path.resolve()  # a link to a key file must keep pointing at the current one
+    private_folder(path.parent)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        draft = Path(scratch) / "draft"
+        draft.touch(0o600)
+        with draft.open("wb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            draft.replace(path)
+        else:
+            try:
+                path.hardlink_to(draft)
+            except FileExistsError:
+                raise InputError(f"{path} exists already, and was left as it is") from None
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def private_folder(path: Path) -> Path:
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    return path

@@ -1,0 +1,1 @@
+"""The HTTPS front: tokens and allow-lists. It relays sealed keys, and cannot open them."""

@@ -1,0 +1,71 @@
+"""Whether a token opens anything, judged by the record that the engine holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from keyturn.errors import ApiError
+from keyturn.gateway.state import State
+from keyturn.protocol.record import Record, Revocations, record_digest
+from keyturn.protocol.signing import BadSignature
+from keyturn.protocol.tokens import Token
+from keyturn.protocol.visit import RECORD_HEADER, TENANT_HEADER, USER_HEADER, Standing
+
+
+def _refusal(message: str) -> ApiError:
+    return ApiError(401, "invalid_api_key", message)
+
+
+@dataclass(frozen=True, slots=True)
+class _Known:
+    revocations: Revocations
+    record_digest: str
+    signed_time: float
+
+
+class Access:
+    """Remembers what the engine last said of each tenant. The engine refuses a request that was
+    checked against any other record than its own, so a stale memory admits nothing."""
+
+    def __init__(
+        self, state: State, ask_engine: Callable[[str], Standing], clock: Callable[[], float]
+    ) -> None:
+        self._state, self._ask_engine, self._clock = state, ask_engine, clock
+        self._known: dict[str, _Known] = {}
+
+    def authenticate(self, authorization: str) -> Token:
+        scheme, _, text = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            raise _refusal("Send a tenant's token as `Authorization: Bearer TOKEN`.")
+        try:
+            if account := self._state.account(Token.unverified(text.strip()).iss):
+                return Token.verify(text.strip(), account.identity)
+        except BadSignature:
+            pass
+        raise _refusal("The token is not valid.")
+
+    def authorize(self, token: Token) -> dict[str, str]:
+        """The headers that name the token's tenant and user to the engine."""
+        if token.exp <= self._clock():
+            raise _refusal("The token has expired.")
+        known = self._known.get(token.iss) or self.refresh(token.iss)
+        if token.exp <= known.signed_time:  # the host owns the clock, and may have turned it back
+            raise _refusal("The token has expired.")
+        self.check_not_revoked(token)
+        return {
+            TENANT_HEADER: token.iss,
+            USER_HEADER: token.uid or "",
+            RECORD_HEADER: known.record_digest,
+        }
+
+    def check_not_revoked(self, token: Token) -> None:
+        if self._known[token.iss].revocations.revokes(token):
+            raise _refusal("The token has been revoked.")
+
+    def refresh(self, tenant: str) -> _Known:
+        return self.learn(tenant, self._ask_engine(tenant))
+
+    def learn(self, tenant: str, standing: Standing) -> _Known:
+        revocations = Record.unverified(standing.record).revocations
+        digest = record_digest(standing.record)
+        self._known[tenant] = _Known(revocations, digest, standing.signed_time)
+        return self._known[tenant]

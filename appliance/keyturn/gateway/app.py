@@ -1,0 +1,167 @@
+"""The routes. Only those named here exist."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any, TypeVar
+
+from flask import Flask, Response, jsonify, request
+from pydantic import BaseModel, ValidationError
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
+
+from keyturn.errors import ApiError, explain, request_too_large
+from keyturn.gateway.access import Access
+from keyturn.gateway.reception import Reception
+from keyturn.gateway.relay import Relay
+from keyturn.gateway.schemas import Chat, Completion, Generation
+from keyturn.gateway.state import State
+from keyturn.protocol import MAX_REQUEST_BYTES
+from keyturn.protocol.invite import operator_key
+from keyturn.protocol.tokens import Token
+from keyturn.protocol.visit import Standing, Visit
+from keyturn.runtime import Runtime, call
+from keyturn_attestation.evidence import Challenge
+
+MAX_CHALLENGE_BYTES = 1 << 10
+MAX_VISIT_BYTES = 2 << 20
+JSON = "application/json"
+
+Result = TypeVar("Result")
+Body = TypeVar("Body", bound=BaseModel)
+
+
+def create_app(
+    runtime: Runtime, tls_certificate: bytes, state: State, clock: Callable[[], float] = time.time
+) -> Flask:
+    def standing(route: str, body: bytes | None = None) -> Standing:
+        return Standing.model_validate_json(call(runtime.engine, route, body))
+
+    settings = runtime.settings()
+    model = {
+        "id": settings.model_name,
+        "object": "model",
+        "created": int(clock()),
+        "owned_by": "keyturn",
+    }
+    access = Access(state, lambda tenant: standing(f"/standing/{tenant}"), clock)
+    reception = Reception(
+        state=state,
+        access=access,
+        tell_engine=lambda visit: standing("/visit", visit.model_dump_json().encode()),
+        operator=operator_key(settings.operator),
+        tls_certificate=tls_certificate,
+        clock=clock,
+    )
+    app = Flask(__name__, static_folder=None)
+    app.url_map.merge_slashes = False
+    app.config["PROVIDE_AUTOMATIC_OPTIONS"] = False
+    app.register_error_handler(Exception, _error_response)
+
+    def authenticate() -> Token:
+        token = access.authenticate(request.headers.get("authorization", ""))
+        access.authorize(token)
+        return token
+
+    def as_tenant(token: Token, ask_engine: Callable[[dict[str, str]], Result]) -> Result:
+        while True:
+            try:
+                return ask_engine(access.authorize(token))
+            except ApiError as error:
+                if error.code != "stale_record":
+                    raise
+                access.refresh(token.iss)
+
+    def require_model(name: str) -> None:
+        if name != settings.model_name:
+            message = f"No such model. This appliance serves `{settings.model_name}`."
+            raise ApiError(404, "model_not_found", message, "model")
+
+    def admit() -> None:
+        as_tenant(authenticate(), lambda named: call(runtime.engine, "/admission", None, named))
+
+    def generate(schema: type[Generation]) -> Response:
+        token = authenticate()
+        generation = schema.parse(_body(MAX_REQUEST_BYTES))
+        require_model(generation.model)
+        body, client = generation.for_engine(), request.environ["gunicorn.socket"]
+
+        def relay(named: dict[str, str]) -> Response:
+            with ExitStack() as cleanup:
+                engine = cleanup.enter_context(closing(Relay(runtime.engine, client)))
+                if not generation.stream:
+                    return Response(engine.whole(schema.route, body, named), mimetype=JSON)
+                events = engine.stream(
+                    schema.route, body, named, lambda: access.check_not_revoked(token)
+                )
+                response = Response(events, mimetype="text/event-stream")
+                response.call_on_close(cleanup.pop_all().close)
+                return response
+
+        return as_tenant(token, relay)
+
+    @app.get("/healthz")
+    def health() -> dict[str, str]:
+        call(runtime.attester, "/statement", tls_certificate)
+        return {"status": "ok"}
+
+    @app.post("/v1/evidence")
+    def evidence() -> Response:
+        challenge = _document(Challenge, MAX_CHALLENGE_BYTES).challenge
+        answer = call(runtime.attester, f"/evidence/{challenge.hex()}", tls_certificate)
+        return Response(answer, mimetype=JSON)
+
+    @app.post("/v1/tenant")
+    def visit() -> dict[str, Any]:
+        return reception.receive(_document(Visit, MAX_VISIT_BYTES)).model_dump()
+
+    @app.get("/v1/models")
+    def models() -> dict[str, Any]:
+        admit()
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/<path:name>")
+    def one_model(name: str) -> dict[str, Any]:
+        admit()
+        require_model(name)
+        return model
+
+    @app.post(Chat.route)
+    def chat() -> Response:
+        return generate(Chat)
+
+    @app.post(Completion.route)
+    def completion() -> Response:
+        return generate(Completion)
+
+    return app
+
+
+def _body(limit: int) -> bytes:
+    request.max_content_length = limit + 1  # a chunked body is cut here, not refused
+    try:
+        if len(body := request.get_data()) <= limit:
+            return body
+    except RequestEntityTooLarge:
+        pass
+    raise request_too_large(limit)
+
+
+def _document(schema: type[Body], limit: int) -> Body:
+    try:
+        return schema.model_validate_json(_body(limit))
+    except ValidationError as error:
+        raise ApiError(400, "invalid_request", explain(error)) from None
+
+
+def _error_response(error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.code in (404, 405):
+        error = ApiError(404, "unknown_route", "This appliance serves no such route.")
+    elif isinstance(error, HTTPException):
+        error = ApiError(400, "invalid_request", "The request cannot be read.")
+    elif not isinstance(error, ApiError):
+        logging.getLogger("keyturn").error("a request failed", exc_info=error)
+        error = ApiError(500, "internal_error", "The gateway failed. Its log says where.")
+    response = jsonify(error.body())
+    response.status_code = error.status
+    return response

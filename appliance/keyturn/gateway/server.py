@@ -1,0 +1,88 @@
+"""gunicorn with one gevent worker, on the attested TLS key."""
+
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gevent
+from gunicorn.app.base import BaseApplication
+from gunicorn.arbiter import Arbiter
+from gunicorn.workers.base_async import AsyncWorker
+from gunicorn.workers.ggevent import GeventWorker
+
+from keyturn import logs
+from keyturn.errors import KeyturnError
+from keyturn.gateway.tls import TlsIdentity
+from keyturn.runtime import Runtime
+
+STALL_SECONDS = 90
+KEEPALIVE_SECONDS = 75
+DRAIN_SECONDS = 30
+MAX_CONNECTIONS = 4000
+
+
+class Gateway(BaseApplication):
+    def __init__(self, runtime: Runtime, listener: int, state_folder: Path) -> None:
+        self._runtime, self._listener, self._state_folder = runtime, listener, state_folder
+        self._tls = TlsIdentity()
+        super().__init__()
+
+    def load_config(self) -> None:
+        options = {
+            "bind": f"fd://{self._listener}",
+            "workers": 1,
+            "worker_class": Worker,
+            "worker_connections": MAX_CONNECTIONS,
+            "worker_tmp_dir": str(self._runtime.folder),
+            "keepalive": KEEPALIVE_SECONDS,
+            "graceful_timeout": DRAIN_SECONDS,
+            "certfile": self._tls.file,
+            "ssl_context": lambda config, default: self._tls.context(),
+            "forwarded_allow_ips": "",
+            "control_socket_disable": True,
+            "loglevel": "warning",
+        }
+        for name, value in options.items():
+            self.cfg.set(name, value)
+
+    def load(self) -> Any:
+        # Imported in the worker, after gevent has patched the standard library.
+        from keyturn.gateway.app import create_app
+        from keyturn.gateway.state import State
+
+        try:
+            app = create_app(self._runtime, self._tls.certificate, State(self._state_folder))
+        except KeyturnError as error:
+            print(f"gateway: {error}", file=sys.stderr)
+            sys.exit(Arbiter.APP_LOAD_ERROR)
+        logs.withhold_content("gateway")
+        return app
+
+
+class Worker(GeventWorker):
+    """gunicorn's worker would wait for ever on a stalled peer, and at a stop on idle ones."""
+
+    def run(self) -> None:
+        self._idle: dict[Any, Any] = {}
+        socket.setdefaulttimeout(STALL_SECONDS)
+        super().run()
+
+    def handle(self, listener: Any, client: socket.socket, addr: Any) -> None:
+        AsyncWorker.handle(self, listener, client, addr)  # the parent would clear the timeout
+
+    @contextmanager
+    def timeout_ctx(self) -> Iterator[None]:
+        with super().timeout_ctx() as self._idle[gevent.getcurrent()]:
+            try:
+                yield
+            finally:
+                del self._idle[gevent.getcurrent()]
+
+    def notify(self) -> None:
+        super().notify()
+        while not self.alive and self._idle:
+            connection, timeout = next(iter(self._idle.items()))
+            connection.kill(timeout)

@@ -1,0 +1,41 @@
+"""The gateway's TLS key: made at each start, vouched for by evidence, and never stored."""
+
+import os
+import ssl
+from datetime import UTC, datetime
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+
+class TlsIdentity:
+    def __init__(self) -> None:
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name.from_rfc4514_string("CN=keyturn appliance")
+        certificate = (
+            # The dates mean nothing, since the host owns the clock.
+            x509.CertificateBuilder(
+                issuer_name=name,
+                subject_name=name,
+                public_key=key.public_key(),
+                serial_number=x509.random_serial_number(),
+                not_valid_before=datetime(2000, 1, 1, tzinfo=UTC),
+                not_valid_after=datetime(9999, 12, 31, tzinfo=UTC),
+            )
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .sign(key, hashes.SHA256())
+        )
+        self.certificate = certificate.public_bytes(Encoding.DER)
+        # OpenSSL wants a file name. This file exists in memory only.
+        descriptor = os.memfd_create("tls")
+        os.write(descriptor, certificate.public_bytes(Encoding.PEM))
+        os.write(descriptor, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+        self.file = f"/proc/self/fd/{descriptor}"
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.load_cert_chain(self.file)
+        return context

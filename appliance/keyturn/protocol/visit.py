@@ -1,0 +1,67 @@
+"""A visit: the one request with which a tenant onboards, releases, revokes and asks its status."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import ValidationError
+
+from keyturn.errors import ApiError
+from keyturn.protocol.record import Record
+from keyturn.protocol.signing import BadSignature, PublicKey, Signed, tenant_id
+from keyturn_attestation.claims import Document, Statement
+
+# How the gateway names a request's tenant, user and checked record to the engine.
+TENANT_HEADER = "x-keyturn-tenant"
+USER_HEADER = "x-keyturn-user"
+RECORD_HEADER = "x-keyturn-record"
+
+
+class Proof(Signed):
+    kind = "keyturn-visit"
+
+    version: Literal[1] = 1
+    statement: str  # as verified, so that the visit means nothing to another boot
+    record: str
+    time: float
+    sealed_keys: bytes | None = None
+
+
+@dataclass(frozen=True)
+class VerifiedVisit:
+    tenant: str
+    proof: Proof
+    record: Record
+    statement: Statement
+
+
+class Visit(Document):
+    identity: PublicKey
+    proof: str
+    invite: str | None = None
+
+    def verify(self) -> VerifiedVisit:
+        """The identity signs the record, which names the key that signs the proof."""
+        try:
+            record = Record.verify(Proof.unverified(self.proof).record, self.identity)
+            proof = Proof.verify(self.proof, record.releaser)
+            statement = Statement.model_validate_json(proof.statement)
+        except (BadSignature, ValidationError):
+            raise ApiError(401, "invalid_signature", "The tenant's signature fails.") from None
+        return VerifiedVisit(tenant_id(self.identity), proof, record, statement)
+
+
+class Standing(Document):
+    """What the engine holds for a tenant, but for its keys."""
+
+    record: str
+    released: bool
+    signed_time: float
+
+
+class Receipt(Document):
+    """The gateway's answer to a visit."""
+
+    name: str
+    plan: str
+    released: bool
+    poll_seconds: float

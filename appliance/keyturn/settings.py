@@ -1,0 +1,59 @@
+"""`appliance.toml`: a closed schema, which can pass no flag, environment or code to the engine."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from keyturn_attestation.claims import Document
+from keyturn_policies.release import Operator
+
+
+class EngineSettings(Document):
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    max_context: int | None = Field(default=None, ge=16)
+    max_sequences: int = Field(default=32, ge=1, le=1024)
+    max_batch_tokens: int = Field(default=1024, ge=16, le=1 << 20)
+    cache_mib: int = Field(default=1024, ge=1)
+
+
+class Settings(Document):
+    version: Literal[1] = 1
+    model: str = Field(min_length=1)
+    revision: str | None = None
+    name: str | None = Field(default=None, min_length=1)
+    operator: Operator
+    port: int = Field(default=8443, ge=0, le=65535)
+    cache_mode: Literal["rotated"] = "rotated"
+    engine: EngineSettings = EngineSettings()
+
+    @property
+    def model_name(self) -> str:
+        return self.name or (Path(self.model).name if is_path(self.model) else self.model)
+
+
+def is_path(model: str) -> bool:
+    return model.startswith(("/", ".", "~"))
+
+
+def template(model: str, operator: str) -> str:
+    defaults = Settings(model=model, operator=operator)
+    return f"""\
+version = 1
+
+# A Hugging Face name, or a folder of safetensors weights.
+model = {json.dumps(model, ensure_ascii=False)}
+
+# The public half of operator.key. It checks invites, and tenants' policies pin it.
+operator = "{operator}"
+
+port = {defaults.port}
+
+[engine]
+# dtype = "{defaults.engine.dtype}"
+# max_context = 4096  # default: the model's limit, or as much as the cache holds
+# max_sequences = {defaults.engine.max_sequences}
+# max_batch_tokens = {defaults.engine.max_batch_tokens}
+# cache_mib = {defaults.engine.cache_mib}
+"""
