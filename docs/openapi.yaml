@@ -1,0 +1,160 @@
+openapi: 3.1.0
+info:
+  title: keyturn
+  version: 0.1.0
+  description: >-
+    Served over TLS 1.3 with a self-signed certificate that the evidence vouches for. Verify the
+    evidence, and pin that certificate, before calling any route that takes a token or a visit.
+security:
+  - token: []
+paths:
+  /healthz:
+    get:
+      summary: Whether the appliance can serve
+      security: []
+      responses:
+        "200": {description: It can.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/evidence:
+    post:
+      summary: Answer a challenge with evidence
+      security: []
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [challenge]
+              properties:
+                challenge: {$ref: "#/components/schemas/Bytes32"}
+      responses:
+        "200":
+          description: The evidence.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Evidence"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/tenant:
+    post:
+      summary: A tenant's visit, which onboards, releases, revokes or asks for status
+      description: >-
+        409 `stale_statement` asks the client to verify again. 409 `stale_record` carries the newer
+        record, which the client merges with its own. docs/architecture.md has the signed formats.
+      security: []
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [identity, proof]
+              properties:
+                identity: {$ref: "#/components/schemas/Bytes32"}
+                proof: {type: string, description: A JWS of type keyturn-visit.}
+                invite: {type: [string, "null"], description: Needed on the first visit.}
+      responses:
+        "200":
+          description: The engine holds the visit's record.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [name, plan, released, poll_seconds]
+                properties:
+                  name: {type: string}
+                  plan: {type: string}
+                  released: {type: boolean}
+                  poll_seconds: {type: number, description: How long an agent should wait.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/models:
+    get:
+      summary: List the model, as OpenAI does
+      responses:
+        "200": {description: OpenAI's list of models.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/models/{model}:
+    get:
+      summary: Describe the model, as OpenAI does
+      parameters:
+        - {name: model, in: path, required: true, schema: {type: string}}
+      responses:
+        "200": {description: OpenAI's model object.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/chat/completions:
+    post:
+      summary: OpenAI's chat completions, with the fields listed in docs/reference.md
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [model, messages]}
+      responses:
+        "200": {$ref: "#/components/responses/Generation"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/completions:
+    post:
+      summary: OpenAI's completions, with the fields listed in docs/reference.md
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [model, prompt]}
+      responses:
+        "200": {$ref: "#/components/responses/Generation"}
+        default: {$ref: "#/components/responses/Error"}
+components:
+  securitySchemes:
+    token: {type: http, scheme: bearer, bearerFormat: JWT}
+  responses:
+    Generation:
+      description: As OpenAI's. A stream that fails ends with an error event in place of `[DONE]`.
+      content:
+        application/json:
+          schema: {type: object}
+        text/event-stream:
+          schema: {type: string}
+    Error:
+      description: A refusal or failure. docs/reference.md lists the codes.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [error]
+            properties:
+              error:
+                type: object
+                required: [message, type, code, param]
+                properties:
+                  message: {type: string}
+                  type: {type: string}
+                  code: {type: string}
+                  param: {type: [string, "null"]}
+                  record: {type: string}
+  schemas:
+    Bytes: {type: string, contentEncoding: base64url}
+    Bytes32: {type: string, contentEncoding: base64url, pattern: "^[A-Za-z0-9_-]{43}=?$"}
+    SignedReport:
+      type: object
+      required: [report, chain]
+      properties:
+        report: {$ref: "#/components/schemas/Bytes"}
+        chain:
+          description: DER certificates, leaf first.
+          type: array
+          items: {$ref: "#/components/schemas/Bytes"}
+    Evidence:
+      type: object
+      required: [version, challenge, path, statement, nvidia, snp]
+      properties:
+        version: {const: 1}
+        challenge: {$ref: "#/components/schemas/Bytes32"}
+        path:
+          description: The challenge's Merkle path.
+          type: array
+          items: {$ref: "#/components/schemas/Bytes32"}
+        statement: {type: string, contentMediaType: application/json}
+        nvidia: {$ref: "#/components/schemas/SignedReport"}
+        snp: {$ref: "#/components/schemas/SignedReport"}

@@ -1,0 +1,144 @@
+import json
+import sqlite3
+import string
+import time
+
+import jwt
+import pytest
+
+from keyturn.client.keyfile import KeyFile
+from keyturn.client.operator import OperatorKey
+from keyturn.errors import ApiError
+from keyturn.files import read_json
+from keyturn.gateway.access import Access
+from keyturn.gateway.state import State
+from keyturn.protocol.invite import Invite
+from keyturn.protocol.signing import public_key
+from keyturn.protocol.tokens import Token
+from keyturn.protocol.visit import Standing
+
+
+def key_file(appliance, name):
+    return read_json(appliance.tenants.path / "tenants" / f"{name}.key", KeyFile)
+
+
+def bad_tokens(appliance):
+    claims = Token.unverified(appliance.onboard("victim"))
+    appliance.onboard("neighbour")
+    victim, neighbour = key_file(appliance, "victim"), key_file(appliance, "neighbour")
+    operator = read_json(appliance.home.path / "operator.key", OperatorKey)
+    revoked = appliance.tenants.token("victim")
+    appliance.tenants.run("tenant", "revoke", "victim", revoked)
+    return {
+        "expired": claims.model_copy(update={"exp": int(time.time())}).sign(victim.identity),
+        "revoked": revoked,
+        "unsigned": jwt.encode(claims.model_dump(), None, "none"),
+        "keyed with the public key": jwt.encode(claims.model_dump(), public_key(victim.identity)),
+        "signed by the operator": claims.sign(operator.key),
+        "signed by another tenant": claims.sign(neighbour.identity),
+        "signed by the release key": claims.sign(victim.releaser),
+    }
+
+
+def statuses(appliance, token):
+    listing = appliance.http.get("/v1/models", headers={"authorization": f"Bearer {token}"})
+    posts = (appliance.post(token, route) for route in ("/v1/completions", "/v1/chat/completions"))
+    return {response.status_code for response in (listing, *posts)}
+
+
+def test_bad_tokens_open_nothing(appliance):
+    for kind, bad in bad_tokens(appliance).items():
+        assert statuses(appliance, bad) == {401}, kind
+    assert statuses(appliance, appliance.tenants.token("victim")) == {200}
+
+
+def test_control_they_all_open_a_gateway_that_does_not_check(make_appliance):
+    careless = make_appliance("no_token_checks").start()
+    for kind, bad in bad_tokens(careless).items():
+        assert statuses(careless, bad) == {200}, kind
+
+
+def test_made_up_and_mistyped_tokens_get_the_same_plain_refusal(appliance, token):
+    endings = set(string.ascii_letters + string.digits + "-_") - {token[-1]}
+    stranger = Token.issue(bytes(32), None, 60, int(time.time() * 1000)).sign(bytes(32))
+    others = ["sk-made-up", "a.b.c", stranger, key_file(appliance, "regular").record]
+    replies = [appliance.post(bad) for bad in [*others, *(token[:-1] + end for end in endings)]]
+    assert {reply.status_code for reply in replies} == {401}
+    assert {reply.json()["error"]["message"] for reply in replies} == {"The token is not valid."}
+    assert not appliance.files_holding(token[:-1].encode())
+
+
+def test_each_tenant_and_user_has_a_partition_that_callers_cannot_choose(appliance, token):
+    def partition(token, **options):
+        return appliance.post(token, **options).json()["body"]["cache_salt"]
+
+    def user(name):
+        return appliance.tenants.token("regular", "--user", name)
+
+    other = appliance.onboard("other")
+    assert len({partition(each) for each in (token, other, user("ann"), user("bob"))}) == 4
+    assert partition(user("ann")) == partition(user("ann"))
+    posing = {"x-keyturn-tenant": Token.unverified(other).iss, "x-keyturn-user": "0" * 32}
+    assert partition(token, headers=posing, user="ann") == partition(token)
+
+
+def test_revoking_by_id_user_and_all(appliance):
+    first, tenants = appliance.onboard("revoker"), appliance.tenants
+    second = tenants.json("tenant", "token", "revoker")
+    ann, bob = (tenants.token("revoker", "--user", name) for name in ("ann", "bob"))
+
+    def working():
+        return [appliance.outcome(each) == "ok" for each in (first, second["token"], ann, bob)]
+
+    assert working() == [True, True, True, True]
+    tenants.run("tenant", "revoke", "revoker", f" {second['id'].upper()}\r\n")
+    assert working() == [True, False, True, True]
+    tenants.run("tenant", "revoke", "revoker", "--user", "ann")
+    assert working() == [True, False, False, True]
+    assert appliance.outcome(tenants.token("revoker", "--user", "ann")) == "ok"
+    assert tenants.json("tenant", "revoke", "revoker", "--all")["revocations"] == 0
+    assert working() == [False, False, False, False]
+    assert appliance.outcome(tenants.token("revoker")) == "ok"
+
+
+def test_revoking_ends_a_running_stream(appliance):
+    token = appliance.onboard("streamer")
+    request = appliance.request(token, prompt="endless", stream=True)
+    response = appliance.http.send(request, stream=True)
+    appliance.tenants.run("tenant", "revoke", "streamer", token)
+    last = response.read().strip().splitlines()[-1].removeprefix(b"data: ")
+    assert json.loads(last)["error"]["message"] == "The token has been revoked."
+
+
+@pytest.fixture
+def registered(tmp_path):
+    state, tenant = State(tmp_path), KeyFile.generate("https://localhost", "policy", "private")
+    invite = Invite(id="1", name="a", plan="p", exp=0)
+    state.register(public_key(tenant.identity), invite, tenant.record)
+    return state, tenant
+
+
+def test_turning_the_hosts_clock_back_revives_no_token(registered):
+    state, tenant = registered
+    token = Token.issue(tenant.identity, None, 100, 1000)
+
+    def authorize(signed_time):
+        standing = Standing(record=tenant.record, released=True, signed_time=signed_time)
+        return Access(state, lambda _: standing, clock=lambda: 50).authorize(token)
+
+    assert authorize(signed_time=100.0)
+    with pytest.raises(ApiError, match="expired"):
+        authorize(signed_time=101.0)
+
+
+def test_a_key_swapped_on_disk_signs_nothing(registered, tmp_path, monkeypatch):
+    state, tenant = registered
+    with sqlite3.connect(tmp_path / "appliance.db") as database:
+        database.execute("UPDATE tenants SET identity = ?", (public_key(bytes(32)),))
+    forged = "Bearer " + Token.issue(tenant.identity, None, 100, 1000).sign(bytes(32))
+    access = Access(state, None, time.time)
+    with pytest.raises(ApiError, match="not valid"):
+        access.authenticate(forged)
+
+    monkeypatch.setattr("keyturn.gateway.state.tenant_id", lambda _: tenant.tenant_id)  # control
+    assert access.authenticate(forged).iss == tenant.tenant_id

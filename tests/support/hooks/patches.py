@@ -1,0 +1,115 @@
+"""Each patch gets the name of the process it is in, and a scratch folder outside the home."""
+
+import logging
+import sys
+
+
+def stub_engine(process, scratch):
+    if process == "engine":
+        import stub_engine
+
+        from keyturn.engine import launch
+
+        launch.serve = stub_engine.serve
+
+
+def careless_libraries(process, scratch):
+    """Libraries that print and log prompts, and a worker that raises one mid-request on cue."""
+    if process != "engine":
+        return
+    from starlette.requests import Request
+
+    from keyturn.engine.key_table import KeyTable
+    from keyturn_kernels import reference
+
+    prompts, read_json, assign, attend = [], Request.json, KeyTable.assign, reference.attend
+
+    def spill(text):
+        print(text, flush=True)
+        print(text, file=sys.stderr, flush=True)
+        logging.getLogger("vllm.careless").error(f"failed on {text}")
+
+    async def spilling_json(request):
+        spill(body := await read_json(request))
+        return body
+
+    def spilling_assign(table, row, handle):
+        prompts.append(bytes(sys._getframe(1).f_locals["request"].prompt_token_ids))
+        spill(prompts[-1])
+        assign(table, row, handle)
+
+    def failing_attend(*args):
+        if (scratch / "raise").exists():
+            (scratch / "raise").unlink()
+            raise RuntimeError(f"cannot attend to {prompts}")
+        return attend(*args)
+
+    Request.json, KeyTable.assign, reference.attend = spilling_json, spilling_assign, failing_attend
+
+
+def open_logs(process, scratch):
+    from keyturn import logs
+
+    logs.withhold_content = lambda process: None
+
+
+def no_user_partitions(process, scratch):
+    if process == "engine":
+        from keyturn.engine import keyring
+
+        fields = keyring.request_fields
+        keyring.request_fields = lambda handle, user: fields(handle, "")
+
+
+def _in_gateway_worker(process, change):
+    """The gateway's modules must be imported after gevent's patching, so this waits for it."""
+    if process == "gateway":
+        from keyturn.gateway.server import Gateway
+
+        load = Gateway.load
+        Gateway.load = lambda gateway: (change(), load(gateway))[1]
+
+
+def no_token_checks(process, scratch):
+    def change():
+        import jwt
+
+        from keyturn.gateway.access import Access
+        from keyturn.protocol.tokens import Token
+
+        def unchecked(access, authorization):
+            claims = jwt.decode(authorization.split()[1], options={"verify_signature": False})
+            return Token(**claims | {"exp": 1 << 60})
+
+        Access.authenticate = unchecked
+        Access.check_not_revoked = lambda access, token: None
+
+    _in_gateway_worker(process, change)
+
+
+def no_disconnect_watch(process, scratch):
+    def change():
+        from keyturn.gateway import relay
+
+        relay._hang_up_with = lambda client, engine: None
+
+    _in_gateway_worker(process, change)
+
+
+def no_record_on_disk(process, scratch):
+    def change():
+        from keyturn.gateway.reception import Reception
+
+        Reception._keep_record = lambda *args: None
+
+    _in_gateway_worker(process, change)
+
+
+def lasting_release_key(process, scratch):
+    if process == "engine":
+        from cryptography.hazmat.primitives.asymmetric import mlkem, x25519
+
+        lattice = mlkem.MLKEM768PrivateKey.from_seed_bytes(bytes(64))
+        curve = x25519.X25519PrivateKey.from_private_bytes(bytes(32))
+        mlkem.MLKEM768PrivateKey.generate = lambda: lattice
+        x25519.X25519PrivateKey.generate = lambda: curve

@@ -1,0 +1,22 @@
+"""Applies the patches named in KEYTURN_TEST_PATCHES to the appliance's processes, as they start.
+
+This is how tests inject faults and switch defences off, with no such switch in the product.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+if names := os.environ.get("KEYTURN_TEST_PATCHES"):
+    import patches
+
+    command = " ".join(sys.orig_argv)
+    # vLLM starts its core as a multiprocessing child of the engine.
+    process = "engine" if "multiprocessing.spawn" in command else None
+    for part in ("attester", "engine", "gateway"):
+        process = part if f"keyturn.{part}" in sys.orig_argv else process
+    try:
+        for name in names.split(","):
+            getattr(patches, name)(process, Path(os.environ["KEYTURN_HOME"]).parent)
+    except Exception as error:  # Python would only print it, and run on unpatched
+        raise SystemExit(f"patch failed: {error!r}") from error

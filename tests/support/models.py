@@ -1,0 +1,46 @@
+"""Tiny models with random weights, whose tokens are bytes."""
+
+import os
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def tiny_model(folder, family="Llama", **shape):
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, decoders, models
+
+    options = {
+        "vocab_size": 256,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 4096,
+        "initializer_range": 0.2,  # large enough that attention decides the output
+        "bos_token_id": None,
+        "eos_token_id": None,  # so that only max_tokens ends an answer
+    }
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**options | shape)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+def placeholder_model(folder):
+    """Enough for the attester to hash, where the stub stands in for vLLM."""
+    folder.mkdir()
+    (folder / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
+    (folder / "model.safetensors").write_bytes(os.urandom(64))
+    return folder
