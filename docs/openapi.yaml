@@ -62,11 +62,12 @@ paths:
             application/json:
               schema:
                 type: object
-                required: [name, plan, released, poll_seconds]
+                required: [name, plan, released, signed_time, poll_seconds]
                 properties:
                   name: {type: string}
                   plan: {type: string}
                   released: {type: boolean}
+                  signed_time: {type: number, description: The latest time that the tenant signed.}
                   poll_seconds: {type: number, description: How long an agent should wait.}
         default: {$ref: "#/components/responses/Error"}
   /v1/models:

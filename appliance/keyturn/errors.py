@@ -1,5 +1,6 @@
 """Errors that a person can act on. None of them carries a prompt, a token or a key."""
 
+import json
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -52,6 +53,10 @@ class ApiError(KeyturnError):
         error = {"message": str(self), "type": kind, "code": self.code, "param": self.param}
         return {"error": error | ({"record": self.record} if self.record else {})}
 
+    def event(self) -> bytes:
+        """For a stream whose status is sent already."""
+        return f"data: {json.dumps(self.body())}\n\n".encode()
+
 
 def engine_unavailable() -> ApiError:
     return ApiError(503, "engine_unavailable", "The engine is starting or has failed. Try again.")
@@ -63,10 +68,6 @@ def key_not_released() -> ApiError:
         "key_not_released",
         "This tenant's key is not in the engine. Run `keyturn tenant release`, or its agent.",
     )
-
-
-def request_too_large(limit: int) -> ApiError:
-    return ApiError(413, "request_too_large", f"The body may have {limit:,} bytes at most.")
 
 
 def stale_record(newer: str) -> ApiError:

@@ -22,7 +22,7 @@ def link_model(settings: Settings, settings_folder: Path, target: Path) -> None:
         target.mkdir()
         for file in _download(settings).iterdir():
             if any(fnmatch(file.name, pattern) for pattern in HUB_FILES):
-                (target / file.name).symlink_to(file)
+                (target / file.name).symlink_to(file.resolve())
     if not any(target.glob("*.safetensors")):
         raise InputError(f"{settings.model} has no safetensors weights, and no others are loaded")
 

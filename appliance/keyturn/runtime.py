@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from keyturn.errors import ApiError, engine_unavailable
 from keyturn.files import read_toml
 from keyturn.settings import Settings
 
-# Generous, since the attester hashes the whole model before its first answer for each engine.
-CALL_SECONDS = 300
+CALL_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Runtime:
     @property
     def engine(self) -> Path:
         return self.folder / "engine.sock"
+
+    @property
+    def gateway_ready(self) -> Path:
+        return self.folder / "gateway.ready"
 
     def settings(self) -> Settings:
         return read_toml(self.settings_file, Settings)
@@ -64,14 +68,7 @@ class UnixConnection(http.client.HTTPConnection):
             error = json.loads(response.read())["error"]
         except (OSError, http.client.HTTPException, ValueError, KeyError):
             raise engine_unavailable() from None
-        # keyturn's own codes are words, and vLLM's are numbers.
-        if isinstance(error["code"], str):
-            raise ApiError(
-                response.status, error["code"], error["message"], record=error.get("record")
-            )
-        if response.status < 500:
-            raise ApiError(400, "invalid_request", error["message"], error["param"])
-        raise engine_unavailable()  # its text may quote another tenant's request
+        raise passed_on(error, response.status)
 
     def fetch(self, route: str, body: bytes | None, headers: Mapping[str, str]) -> bytes:
         response = self.ask(route, body, headers)
@@ -79,6 +76,15 @@ class UnixConnection(http.client.HTTPConnection):
             return response.read()
         except (OSError, http.client.HTTPException):
             raise engine_unavailable() from None
+
+
+def passed_on(error: dict[str, Any], status: int) -> ApiError:
+    """An inner error, as far as a tenant may see it. keyturn's codes are words, vLLM's numbers."""
+    if isinstance(error["code"], str):
+        return ApiError(status, error["code"], error["message"], record=error.get("record"))
+    if error["code"] < 500:
+        return ApiError(400, "invalid_request", error["message"], error["param"])
+    return engine_unavailable()  # its text may quote another tenant's request
 
 
 def call(

@@ -25,6 +25,7 @@ from keyturn.settings import Settings
 
 RESTART_SECONDS = 1
 STOP_SECONDS = 40  # longer than the gateway gives running streams
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 
 log = logging.getLogger("keyturn")
@@ -65,6 +66,7 @@ class Process:
             command + [str(descriptor) for descriptor in self._descriptors],
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,
+            env=os.environ | {"TMPDIR": str(self._runtime.folder)},
             pass_fds=self._descriptors,
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
@@ -73,16 +75,17 @@ class Process:
 
 
 def serve(config: Path, port: int | None) -> None:
-    """Run a simulated appliance until SIGTERM or SIGINT."""
+    """Run a simulated appliance until it is told to stop."""
     settings = read_toml(config, Settings)
     _limit_resources()
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, _exit)
+    for stop in STOP_SIGNALS:
+        if stop == signal.SIGTERM or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, _exit)
 
     with ExitStack() as stack:
         stack.enter_context(_lock_state())
         listener = stack.enter_context(_listen(settings.port if port is None else port))
-        runtime = Runtime(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keyturn-"))))
+        runtime = Runtime(Path(stack.enter_context(_runtime_folder())))
         # All parts work from the one copy that the attester hashes.
         runtime.settings_file.write_text(read_text(config), encoding="utf-8")
         link_model(runtime.settings(), config.parent, runtime.model)
@@ -95,6 +98,7 @@ def serve(config: Path, port: int | None) -> None:
         attester = start("attester")
         _wait_until(runtime.attester.exists, attester)
         engine, gateway = start("engine"), start("gateway", listener)
+        _wait_until(runtime.gateway_ready.exists, attester, engine, gateway)
         _wait_until(lambda: _engine_answers(runtime), attester, engine, gateway)
         log.info("serving %s at https://%s:%d", settings.model_name, *listener.getsockname())
         log.info("SIMULATED, with the policy %s", home() / "simulated-policy.toml")
@@ -108,7 +112,7 @@ def serve(config: Path, port: int | None) -> None:
 
 
 def _exit(*_: object) -> NoReturn:
-    for stop in (signal.SIGTERM, signal.SIGINT):  # a second one would abandon the clean-up
+    for stop in STOP_SIGNALS:  # a second one would abandon the clean-up
         signal.signal(stop, signal.SIG_IGN)
     log.info("stopping")
     sys.exit(0)
@@ -127,6 +131,12 @@ def _engine_answers(runtime: Runtime) -> bool:
         return bool(call(runtime.engine, "/release-key"))
     except ApiError:
         return False
+
+
+def _runtime_folder() -> tempfile.TemporaryDirectory[str]:
+    # A socket's path has 107 bytes at most, and vLLM's names take 36 of them.
+    fits = len(os.fsencode(tempfile.gettempdir())) <= 50
+    return tempfile.TemporaryDirectory(prefix="keyturn-", dir=None if fits else "/tmp")
 
 
 def _lock_state() -> FileLock:

@@ -16,25 +16,35 @@ def model_digest(folder: Path) -> str:
     SHA-256 digests, in path order. That alone would not notice a chat template renamed out of use,
     so NAMES covers the paths.
     """
-    paths = sorted(_files(folder))
+    paths = sorted(path for path in _entries(folder) if path.is_file())
     with ThreadPoolExecutor() as pool:
         subject = hashlib.sha256(b"".join(pool.map(_file_digest, paths)))
     names = hashlib.sha256(b"\0".join(os.fsencode(path.relative_to(folder)) for path in paths))
     return f"sha256:{subject.hexdigest()}+names:{names.hexdigest()[:32]}"
 
 
-def _files(folder: Path) -> list[Path]:
-    pending = [path for path in folder.iterdir() if path.name not in IGNORED]
-    files = []
-    while pending:
-        path = pending.pop()
-        if path.is_file():
-            files.append(path)
-        elif path.is_dir() and not path.is_symlink():
-            pending.extend(path.iterdir())
-        else:
+def file_stamps(folder: Path) -> dict[Path, list[tuple[int, int]]]:
+    """Unlike a digest, these also show a file that was changed and then put back.
+
+    Empty if the folder cannot be read.
+    """
+    try:
+        return {
+            path: [(found.st_ino, found.st_ctime_ns) for found in (path.lstat(), path.stat())]
+            for path in [folder, *_entries(folder)]
+        }
+    except OSError:
+        return {}
+
+
+def _entries(folder: Path) -> list[Path]:
+    entries = [path for path in folder.iterdir() if path.name not in IGNORED]
+    for path in entries:  # grows as folders are found
+        if path.is_dir() and not path.is_symlink():
+            entries.extend(path.iterdir())
+        elif not path.is_file():
             raise OSError(f"{path} is neither a file nor a plain folder, so it cannot be hashed")
-    return files
+    return entries
 
 
 def _file_digest(path: Path) -> bytes:

@@ -155,3 +155,9 @@ def test_durations_and_urls():
     for bad in ("http://a", "a:1", "https://", "https://a/b", "https://u:p@a", "https://a:99999"):
         with pytest.raises(InputError):
             appliance_url(bad)
+
+
+@pytest.mark.parametrize("proxy", ["socks://127.0.0.1:1", "http://127.0.0.1:80a"])
+def test_a_bad_proxy_variable_is_named(appliance, machine, proxy):
+    arguments = "verify", appliance.url, "--policy", appliance.policy
+    assert "HTTPS_PROXY" in machine.run(*arguments, status=2, https_proxy=proxy).stderr

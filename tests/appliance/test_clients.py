@@ -78,11 +78,11 @@ def test_proxy_outlives_a_crash_and_verifies_again(make_appliance):
     assert client.models.list().data[0].id == "m"
 
     appliance.stop()
-    with pytest.raises(openai.InternalServerError, match="engine_unavailable"):
+    with pytest.raises(openai.InternalServerError, match="cannot reach"):
         client.models.list()
     (appliance.model / "model.safetensors").write_bytes(b"other weights")
     appliance.start()
-    with pytest.raises(openai.InternalServerError, match="attestation_refused"):
+    with pytest.raises(openai.InternalServerError, match=r"Nothing was sent.*model"):
         client.models.list()
     process.terminate()
     assert process.wait(10) == 0

@@ -3,7 +3,6 @@ import re
 import socket
 import ssl
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import httpx2
@@ -63,7 +62,7 @@ def test_an_unsupported_field_is_named(appliance, token, route, field):
                     {"role": "user", "content": [{"type": "image_url", "image_url": {"a": 1}}]}
                 ]
             },
-            "messages.0.content.0.image_url",
+            "messages.0.content.0.type",
         ),
         ({"messages": [{"role": "user", "content": "x"}], "store": True}, "store"),
     ],
@@ -189,12 +188,31 @@ def test_control_without_the_watch_it_runs_on(make_appliance):
     careless.kill("engine")
 
 
-@pytest.mark.parametrize(("patches", "logged"), [((), False), (["open_logs"], True)])
-def test_a_malformed_request_is_not_logged(make_appliance, patches, logged):
-    appliance = make_appliance(*patches).start()
+def test_a_stream_that_the_engine_refuses_gets_a_400(appliance, token):
+    response = appliance.post(token, prompt="refused", stream=True, max_tokens=0)
+    assert refusal(response) == (400, "a")
+
+
+def test_malformed_http_is_refused_in_shape_and_not_logged(appliance):
     context = ssl._create_unverified_context()
     with context.wrap_socket(socket.create_connection(("127.0.0.1", appliance.port))) as tls:
         tls.sendall(b"GET / HTTP/1.1\r\nBearer heron-4471\r\n\r\n")
-        with suppress(OSError):
-            tls.recv(100)
+        assert b'"code": "invalid_request"' in tls.recv(1000)
+    assert not appliance.files_holding(b"heron-4471")
+
+
+@pytest.mark.parametrize(("patches", "logged"), [((), False), (["open_logs"], True)])
+def test_a_gateways_traceback_holds_no_prompt(make_appliance, patches, logged):
+    appliance = make_appliance("failing_gateway", *patches).start()
+    response = appliance.post(appliance.onboard("acme"), prompt="heron-4471")
+    assert refusal(response)[0] == 500 and "heron" not in response.text
+    assert "RuntimeError" in appliance.log
     assert bool(appliance.files_holding(b"heron-4471")) is logged
+
+
+def test_structure_is_limited_and_text_is_not_counted(appliance, token):
+    assert refusal(appliance.post(token, CHAT, metadata={"a": [[]] * 30_000}))[0] == 413
+    assert refusal(appliance.post(token, prompt=[1] * 400_000))[0] == 413
+    assert appliance.post(token, prompt='[{,:"\\' * 400_000).status_code == 200
+    unknown = json.dumps(dict.fromkeys(range(30_000), 0))
+    assert refusal(appliance.http.post("/v1/tenant", content=unknown))[0] == 413

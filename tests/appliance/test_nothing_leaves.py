@@ -5,8 +5,11 @@ Each case runs twice: as shipped, and as its own control, with the one defence a
 
 import asyncio
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import httpx2
 import openai
 import pytest
 
@@ -44,8 +47,6 @@ def async_client(url, policy):
 
 
 def proxy(url, policy):
-    import httpx2
-
     async def call():
         app = Proxy(transport.AsyncTransport(url, verification.load_policy(policy)))
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as http:
@@ -258,3 +259,15 @@ def test_a_server_cannot_write_to_the_terminal(case, home):
     case.server.answer = lambda challenge: json.dumps(honest | {"\x1b[2J\nAccepted": 1})
     shown = Home(home).run("verify", case.server.url, "--policy", case.policy, status=1).stdout
     assert "[2J Accepted" in shown and "\x1b" not in shown
+
+
+def test_waiting_requests_share_one_failed_verification(case):
+    attempts = []
+    case.server.answer = lambda challenge: (attempts.append(1), time.sleep(1), "{}")[-1]
+    with keyturn.http_client(case.server.url, policy=case.policy) as http:
+        with ThreadPoolExecutor(5) as pool:
+            failures = [pool.submit(http.get, "/v1/models") for _ in range(5)]
+        assert {type(failure.exception()) for failure in failures} == {AttestationRefused}
+        assert len(attempts) == 1
+        case.server.answer = case.server.evidence
+        assert http.get("/v1/models").status_code == 200

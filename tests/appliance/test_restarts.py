@@ -147,8 +147,11 @@ def test_an_agent_releases_to_no_other_model(make_appliance, tmp_path):
 
 def test_a_model_swapped_under_a_restarting_engine_gets_no_evidence(make_appliance):
     appliance = make_appliance().start()
-    (appliance.model / "model.safetensors").write_bytes(b"other weights")
+    weights = appliance.model / "model.safetensors"
+    genuine = weights.read_bytes()
+    weights.write_bytes(b"other weights")
     appliance.kill("engine")
+    weights.write_bytes(genuine)  # put back before anyone asks
     eventually(lambda: not answers(appliance.url) and "files have changed" in appliance.log)
     appliance.tenants.run("verify", appliance.url, "--policy", appliance.policy, status=1)
 

@@ -2,17 +2,21 @@ import json
 import sqlite3
 import string
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jwt
 import pytest
 
 from keyturn.client.keyfile import KeyFile
 from keyturn.client.operator import OperatorKey
+from keyturn.client.tenant import make_visit
+from keyturn.client.verification import attest, load_policy
 from keyturn.errors import ApiError
 from keyturn.files import read_json
 from keyturn.gateway.access import Access
 from keyturn.gateway.state import State
 from keyturn.protocol.invite import Invite
+from keyturn.protocol.record import MAX_REVOCATIONS, Revocations
 from keyturn.protocol.signing import public_key
 from keyturn.protocol.tokens import Token
 from keyturn.protocol.visit import Standing
@@ -110,6 +114,37 @@ def test_revoking_ends_a_running_stream(appliance):
     assert json.loads(last)["error"]["message"] == "The token has been revoked."
 
 
+def test_revoking_withholds_an_answer_in_the_making(appliance):
+    token = appliance.onboard("waiter")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(appliance.post, token, prompt="slow")
+        appliance.tenants.run("tenant", "revoke", "waiter", token)
+        assert answer.result().status_code == 401
+
+
+def test_a_release_takes_back_a_wrong_clocks_time(appliance):
+    token = appliance.onboard("hasty")
+    attested = attest(appliance.url, load_policy(appliance.policy))
+    visit = make_visit(key_file(appliance, "hasty"), attested, False, None, time.time() + 1e8)
+    appliance.http.post("/v1/tenant", content=visit.model_dump_json())
+    appliance.tenants.run("tenant", "status", "hasty")
+    assert appliance.outcome(token) == "invalid_api_key"
+    appliance.tenants.run("tenant", "release", "hasty")
+    assert appliance.outcome(token) == "ok"
+
+
+def test_the_longest_record_works_and_then_asks_for_all(appliance):
+    token, tenant = appliance.onboard("busy"), key_file(appliance, "busy")
+    users = {f"{i:032x}": int(time.time() * 1000) for i in range(MAX_REVOCATIONS)}
+    full = tenant.with_record(tenant.current_record.revoking(Revocations(users_until_ms=users)))
+    (appliance.tenants.path / "tenants" / "busy.key").write_text(full.model_dump_json())
+    appliance.tenants.run("tenant", "release", "busy")
+    assert appliance.outcome(token) == "ok"
+    assert "--all" in appliance.tenants.run("tenant", "revoke", "busy", token, status=1).stderr
+    appliance.tenants.run("tenant", "revoke", "busy", "--all")
+    assert appliance.outcome(token) == "invalid_api_key"
+
+
 @pytest.fixture
 def registered(tmp_path):
     state, tenant = State(tmp_path), KeyFile.generate("https://localhost", "policy", "private")
@@ -123,7 +158,7 @@ def test_turning_the_hosts_clock_back_revives_no_token(registered):
     token = Token.issue(tenant.identity, None, 100, 1000)
 
     def authorize(signed_time):
-        standing = Standing(record=tenant.record, released=True, signed_time=signed_time)
+        standing = Standing(record=tenant.record, released=True, signed_time=signed_time, as_of=0)
         return Access(state, lambda _: standing, clock=lambda: 50).authorize(token)
 
     assert authorize(signed_time=100.0)
@@ -142,3 +177,22 @@ def test_a_key_swapped_on_disk_signs_nothing(registered, tmp_path, monkeypatch):
 
     monkeypatch.setattr("keyturn.gateway.state.tenant_id", lambda _: tenant.tenant_id)  # control
     assert access.authenticate(forged).iss == tenant.tenant_id
+
+
+def test_an_overtaken_answer_does_not_undo_a_revocation(registered):
+    state, tenant = registered
+    token, access = Token.issue(tenant.identity, None, 100, 1000), Access(state, None, time.time)
+    newer = tenant.with_record(tenant.current_record.revoking(Revocations(tokens=[token.jti])))
+    for as_of, held in ((2, newer), (1, tenant)):
+        standing = Standing(record=held.record, released=True, signed_time=0, as_of=as_of)
+        access.learn(tenant.tenant_id, standing)
+    with pytest.raises(ApiError, match="revoked"):
+        access.check_not_revoked(token)
+
+
+def test_a_reader_of_the_state_blocks_no_write(registered, tmp_path):
+    state, tenant = registered
+    reader = sqlite3.connect(tmp_path / "appliance.db")
+    reader.executescript("BEGIN; SELECT * FROM tenants;")
+    state.keep_record(tenant.tenant_id, "newer")
+    assert state.account(tenant.tenant_id).record == "newer"

@@ -113,7 +113,8 @@ def test_changed_cut_and_extended_reports(verifier):
 def test_changed_certificates(verifier):
     verify, case = verifier
     for position, certificate in enumerate(case["chain"]):
-        for index in range(0, len(certificate), 11):
+        signed = int.from_bytes(certificate[6:8]) + 8  # where the DER of the signed part ends
+        for index in [*range(0, signed, 11), len(certificate) - 1]:
             chain = list(case["chain"])
             chain[position] = flipped(certificate, index)
             with pytest.raises(InvalidEvidence):

@@ -124,3 +124,12 @@ def test_only_the_tenant_signs_its_visits_and_records():
     ):
         assert engine.receive(forged) == "invalid_signature"
     assert engine.receive(visit) == "ok"
+
+
+def test_a_tenant_has_one_set_of_keys():
+    a, engine = tenant(), Engine()
+    assert engine.receive(engine.visit(a)) == "ok"
+    assert (
+        engine.receive(engine.visit(a.model_copy(update={"keys": tenant().keys}))) == "keys_differ"
+    )
+    assert len(engine.loaded) == 1

@@ -56,13 +56,13 @@ def test_revoking_covers_all_before_and_none_after_whatever_the_clock_does(steps
     store, live, dead, clock = Store("a"), [], [], tokens._now_ms
     try:
         for issuing, user, now in steps:
-            tokens._now_ms = lambda now=now: now
+            tokens._now_ms = lambda now=now: now * 30_000
             if issuing:
                 live.append((now, tokens.issue(store.read(), user, 60)))
             else:
                 tokens.revoke_user(store, user) if user else tokens.revoke_all(store)
                 hit = [pair for pair in live if user in (None, pair[1].sub)]
-                dead += [token for at, token in hit if at <= now]
+                dead += [token for at, token in hit if at <= now + 2]  # up to a minute ahead
                 live = [pair for pair in live if pair not in hit]
             held = store.read().current_record.revocations
             assert all(map(held.revokes, dead))

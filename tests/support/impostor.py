@@ -77,7 +77,13 @@ class _Handler(BaseHTTPRequestHandler):
             reply = answer if isinstance(answer, str) else answer.model_dump_json()
         else:
             self.server.received.append(str(self.headers).encode() + body)
-            receipt = {"name": "a", "plan": "p", "released": True, "poll_seconds": 1}
+            receipt = {
+                "name": "a",
+                "plan": "p",
+                "released": True,
+                "poll_seconds": 1,
+                "signed_time": 0,
+            }
             reply = json.dumps(receipt | {"data": []})
         self.send_response(200)
         self.send_header("content-type", "application/json")

@@ -7,7 +7,7 @@ import threading
 from keyturn.errors import engine_unavailable
 from keyturn.runtime import Runtime, call
 from keyturn_attestation.claims import Sharing, Statement
-from keyturn_attestation.model_digest import model_digest
+from keyturn_attestation.model_digest import file_stamps, model_digest
 
 log = logging.getLogger("keyturn")
 
@@ -18,6 +18,7 @@ class Witness:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._settings_digest = hashlib.sha256(runtime.settings_file.read_bytes()).hexdigest()
+        self._model_stamps = file_stamps(runtime.model)
         self.model = model_digest(runtime.model)
         self.settings = runtime.settings()
         self._lock = threading.Lock()
@@ -41,7 +42,7 @@ class Witness:
         with self._lock:
             key = call(self._runtime.engine, "/release-key")
             if key != self._engine:  # a new engine has read the model's files anew
-                self._model_unchanged = model_digest(self._runtime.model) == self.model
+                self._model_unchanged = file_stamps(self._runtime.model) == self._model_stamps
                 self._engine = key
                 if not self._model_unchanged:
                     log.error("the model's files have changed; no evidence until a restart")

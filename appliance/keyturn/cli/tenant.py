@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -70,7 +71,7 @@ def release(
     """Verify the appliance, and release the key to it again."""
     tenant = _tenant(name, url, policy)
     with progress("Verifying and releasing"):
-        receipt = tenant.visit(release=True)
+        receipt = tenant.release()
     show(_standing(tenant, receipt), as_json, f"Released {name}'s key.")
 
 
@@ -153,6 +154,7 @@ def _standing(tenant: "Tenant", receipt: "Receipt") -> dict[str, object]:
         "url": tenant.url or key_file.url,
         "plan": receipt.plan,
         "released": receipt.released,
+        "signed_time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(receipt.signed_time)),
         "sharing": record.sharing,
         "record": record.number,
         "revocations": len(record.revocations),

@@ -1,6 +1,7 @@
 """`keyturn tenant agent`: keeps the newest record, and releases again after each restart."""
 
 import logging
+import os
 import random
 import signal
 import threading
@@ -8,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 from keyturn.client.tenant import Tenant
 from keyturn.client.verification import load_policy
-from keyturn.errors import KeyturnError
+from keyturn.errors import InputError, KeyturnError
 
 MIN_POLL_SECONDS = 1
 MAX_POLL_SECONDS = 120
@@ -22,6 +23,8 @@ def run(tenants: list[Tenant]) -> None:
     for tenant in tenants:  # a mistyped name or policy is reported now, not at the next reboot
         remembered = tenant.store.read().policy
         load_policy(tenant.policy or remembered)
+        if not os.access(tenant.store.path.resolve().parent, os.W_OK):
+            raise InputError(f"{tenant.store.path} is read-only, but must keep the newest record")
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
@@ -39,7 +42,7 @@ def watch(tenant: Tenant, stop: threading.Event) -> None:
         try:
             receipt = tenant.visit()
             if not receipt.released:
-                receipt = tenant.visit(release=True)
+                receipt = tenant.release()
                 news = None
             poll_seconds = min(max(receipt.poll_seconds, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
             latest, pause = "the key is released", poll_seconds

@@ -3,6 +3,7 @@
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import httpx2
 from pydantic import BaseModel, ValidationError
@@ -10,6 +11,8 @@ from pydantic import BaseModel, ValidationError
 from keyturn.errors import ApiError, InputError, Unreachable
 
 TIMEOUT = httpx2.Timeout(60, connect=10)
+
+Client = TypeVar("Client", httpx2.Client, httpx2.AsyncClient)
 
 
 def appliance_url(text: str) -> str:
@@ -21,7 +24,7 @@ def appliance_url(text: str) -> str:
     plain = url.path.rstrip("/") in ("", "/v1") and not (url.userinfo or url.query)
     if url.scheme != "https" or not url.host or not plain or (url.port or 0) > 65535:
         raise InputError("an appliance's URL has the form https://HOST or https://HOST:PORT")
-    return f"https://{url.netloc.decode()}"
+    return f"https://{url.netloc.decode()}".removesuffix(":443")
 
 
 def pinned_context(certificate: bytes) -> ssl.SSLContext:
@@ -31,6 +34,14 @@ def pinned_context(certificate: bytes) -> ssl.SSLContext:
     context.check_hostname = False  # evidence vouches for the key, and names mean nothing
     context.load_verify_locations(cadata=certificate)
     return context
+
+
+def connect(kind: type[Client], **options: Any) -> Client:
+    """A client that honours HTTPS_PROXY."""
+    try:
+        return kind(**options)
+    except (ValueError, ImportError, httpx2.InvalidURL):
+        raise InputError("a proxy variable, such as HTTPS_PROXY, is not http://HOST:PORT") from None
 
 
 def key_changed(error: BaseException | None) -> bool:

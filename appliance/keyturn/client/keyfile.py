@@ -81,7 +81,7 @@ class KeyStore:
         write_json(self.path, key_file)
 
     def update(self, change: Callable[[KeyFile], KeyFile]) -> KeyFile:
-        with FileLock(self.path.with_suffix(".lock"), mode=0o600):
+        with FileLock(self.path.resolve().with_suffix(".lock"), mode=0o600):
             before = self.read()
             if (after := change(before)) != before:
                 write_json(self.path, after, replace=True)

@@ -1,6 +1,5 @@
 """`keyturn proxy`: plain HTTP for any OpenAI client, passed on over the attested channel."""
 
-import json
 import logging
 import signal
 import socket
@@ -16,8 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from keyturn import logs
 from keyturn.client.transport import AsyncTransport
-from keyturn.errors import ApiError, AttestationRefused, request_too_large
-from keyturn.protocol import MAX_REQUEST_BYTES
+from keyturn.errors import ApiError, AttestationRefused
+from keyturn.protocol import limits
 from keyturn_policies.release import ReleasePolicy
 
 REQUEST_HEADERS = ("authorization", "content-type", "accept")
@@ -55,8 +54,8 @@ class Proxy:
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
-            if len(body) > MAX_REQUEST_BYTES:
-                raise request_too_large(MAX_REQUEST_BYTES)
+            if len(body) > limits.GENERATION.size:
+                raise limits.GENERATION.refusal()
         outgoing = httpx2.Request(
             request.method,
             self._url.copy_with(raw_path=path),
@@ -93,7 +92,7 @@ def _reply(upstream: httpx2.Response) -> Response:
         except httpx2.TransportError:
             if not upstream.headers["content-type"].startswith("text/event-stream"):
                 raise
-            yield f"\n\ndata: {json.dumps(_unreachable().body())}\n\n".encode()
+            yield b"\n\n" + _unreachable().event()
 
     headers = {k: v for k, v in upstream.headers.items() if k not in CONNECTION_HEADERS}
     return StreamingResponse(chunks(), upstream.status_code, headers)

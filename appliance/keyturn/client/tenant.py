@@ -6,12 +6,12 @@ from pathlib import Path
 
 import httpx2
 
-from keyturn.client.http import TIMEOUT, api_error, key_changed, pinned_context, reaching
+from keyturn.client.http import TIMEOUT, api_error, connect, key_changed, pinned_context, reaching
 from keyturn.client.keyfile import KeyFile, KeyStore
 from keyturn.client.verification import Attested, attest, load_policy
 from keyturn.errors import ApiError, InputError, KeyturnError, Unreachable
 from keyturn.protocol.invite import Invite
-from keyturn.protocol.record import SharingLevel
+from keyturn.protocol.record import CLOCK_SKEW_SECONDS, Revocations, SharingLevel
 from keyturn.protocol.sealing import seal
 from keyturn.protocol.signing import BadSignature, public_key
 from keyturn.protocol.visit import Proof, Receipt, Visit
@@ -54,6 +54,14 @@ class Tenant:
         self.store.update(lambda key_file: key_file.model_copy(update=place))
         return receipt
 
+    def release(self) -> Receipt:
+        """Also takes back a time that a wrong clock has signed, which would expire every token."""
+        receipt = self.visit(release=True)
+        if receipt.signed_time > time.time() + CLOCK_SKEW_SECONDS:
+            self.store.update(lambda k: k.with_record(k.current_record.revoking(Revocations())))
+            receipt = self.visit()
+        return receipt
+
     def visit(self, *, release: bool = False, invite: str | None = None) -> Receipt:
         """Bring the appliance and the key file to the same record, and release if asked to."""
         for _ in range(ATTEMPTS):
@@ -84,7 +92,9 @@ class Tenant:
         if self._channel is None:
             attested = attest(url, load_policy(self.policy or key_file.policy))
             context = pinned_context(attested.statement.tls_certificate)
-            self._channel = _Channel(attested, httpx2.Client(verify=context, timeout=TIMEOUT))
+            self._channel = _Channel(
+                attested, connect(httpx2.Client, verify=context, timeout=TIMEOUT)
+            )
         visit = make_visit(key_file, self._channel.attested, release, invite, time.time())
         with reaching(url):
             response = self._channel.client.post(

@@ -5,7 +5,7 @@ import time
 
 from keyturn.client.keyfile import KeyFile, KeyStore
 from keyturn.errors import InputError, KeyturnError
-from keyturn.protocol.record import MAX_REVOCATIONS, Revocations
+from keyturn.protocol.record import CLOCK_SKEW_SECONDS, MAX_REVOCATIONS, Revocations
 from keyturn.protocol.signing import BadSignature, public_key
 from keyturn.protocol.tokens import TOKEN_ID, Token, user_id
 
@@ -14,9 +14,8 @@ MAX_USER_LENGTH = 256
 
 def issue(key_file: KeyFile, user: str | None, lifetime: float) -> Token:
     uid = None if user is None else _user_id(key_file, user)
-    # Later than any cut-off, even if the clock has gone back since.
-    now_ms = max(_now_ms(), key_file.current_record.revocations.until_ms(uid) + 1)
-    return Token.issue(key_file.identity, user, lifetime, now_ms)
+    cut_off = key_file.current_record.revocations.until_ms(uid)
+    return Token.issue(key_file.identity, user, lifetime, _now_ms(), after_ms=cut_off)
 
 
 def revoke_token(store: KeyStore, token_or_id: str) -> None:
@@ -41,10 +40,10 @@ def revoke_all(store: KeyStore) -> None:
 
 
 def _cut_off(store: KeyStore, uid: str | None) -> int:
-    """Late enough for every token that `issue` may have dated ahead of the clock."""
+    """Late enough for tokens from a faster clock, and for those dated past an earlier cut-off."""
     held = store.read().current_record.revocations
     earlier = [held.until_ms(uid)] if uid else [held.all_until_ms, *held.users_until_ms.values()]
-    return max(_now_ms(), max(earlier) + 1)
+    return max(_now_ms() + CLOCK_SKEW_SECONDS * 1000, max(earlier) + 1)
 
 
 def _revoke(store: KeyStore, more: Revocations) -> None:

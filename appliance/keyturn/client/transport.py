@@ -3,22 +3,19 @@
 import os
 import ssl
 import threading
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import anyio.to_thread
 import httpx2
 
-from keyturn.client.http import appliance_url, key_changed, pinned_context
+from keyturn.client.http import Client, appliance_url, connect, key_changed, pinned_context
 from keyturn.client.verification import attest, load_policy
-from keyturn.errors import ApiError, InputError, Unreachable
+from keyturn.errors import ApiError, AttestationRefused, InputError, Unreachable
 from keyturn_policies.release import ReleasePolicy
 
 TIMEOUT = httpx2.Timeout(600, connect=10)
 # Idle connections are dropped well before the gateway drops them, so that the two never race.
 LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100, keepalive_expiry=30)
-
-Inner = TypeVar("Inner", httpx2.Client, httpx2.AsyncClient)
 
 
 def http_client(url: str, *, policy: str | os.PathLike[str], **options: Any) -> httpx2.Client:
@@ -45,26 +42,35 @@ def _client_options(url: str, transport: object, options: dict[str, Any]) -> dic
     return {"base_url": url, "timeout": TIMEOUT, **options, "transport": transport}
 
 
-class _Pin(Generic[Inner]):
+class _Pin(Generic[Client]):
     """The connections to the key that was verified last."""
 
-    def __init__(self, url: str, policy: ReleasePolicy, connect: Callable[..., Inner]) -> None:
+    def __init__(self, url: str, policy: ReleasePolicy, kind: type[Client]) -> None:
         self.url, self._policy = appliance_url(url), policy
         self._origin = _origin(httpx2.URL(self.url))
-        self._connect: Callable[..., Inner] = connect
+        self._kind: type[Client] = kind
         self._lock = threading.Lock()
-        self.client: Inner | None = None
+        self._failure: Exception | None = None
+        self.client: Client | None = None
 
     def check_destination(self, request: httpx2.Request) -> None:
         if _origin(request.url) != self._origin:
             raise InputError(f"this client talks only to {self.url}; check `base_url`")
 
-    def verify(self, stale: Inner | None) -> Inner:
-        """Verify afresh, unless another request has done so since `stale` failed."""
+    def verify(self, stale: Client | None) -> Client:
+        """Verify afresh. Requests that wait for one attempt share its outcome, good or bad."""
+        earlier_failure = self._failure
         with self._lock:
-            if self.client is None or self.client is stale:
+            if self.client is not None and self.client is not stale:
+                return self.client
+            if self._failure and self._failure is not earlier_failure:
+                raise self._failure
+            try:
                 # The old client is not closed: streams from a draining gateway may still use it.
-                self.client = self._connect(verify=self._context(), limits=LIMITS)
+                self.client = connect(self._kind, verify=self._context(), limits=LIMITS)
+            except (httpx2.ConnectError, AttestationRefused) as error:
+                self._failure = error
+                raise
             return self.client
 
     def _context(self) -> ssl.SSLContext:

@@ -11,7 +11,7 @@ from typing import Self
 import httpx2
 from pydantic import ValidationError
 
-from keyturn.client.http import TIMEOUT, api_error, reaching
+from keyturn.client.http import TIMEOUT, api_error, connect, reaching
 from keyturn.errors import AttestationRefused, explain
 from keyturn.files import read_toml
 from keyturn_attestation import evidence as attestation
@@ -114,7 +114,7 @@ def _fetch(url: str, challenge: bytes) -> tuple[bytes, bytes]:
     deadline = time.monotonic() + EVIDENCE_SECONDS
     with (
         reaching(url),
-        httpx2.Client(verify=False, timeout=TIMEOUT) as client,
+        connect(httpx2.Client, verify=False, timeout=TIMEOUT) as client,
         client.stream(
             "POST",
             f"{url}/v1/evidence",

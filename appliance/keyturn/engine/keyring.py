@@ -2,13 +2,14 @@
 
 import hmac
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from keyturn.errors import key_not_released, stale_record, stale_statement
+from keyturn.errors import ApiError, key_not_released, stale_record, stale_statement
 from keyturn.protocol.record import Record, record_digest
 from keyturn.protocol.sealing import ReleaseKey, TenantKeys
 from keyturn.protocol.visit import Standing, Visit
@@ -43,24 +44,35 @@ class Keyring:
         tenant = self._tenants.setdefault(visit.tenant, _Tenant(proof.record))
         if not visit.record.may_replace(Record.unverified(tenant.record)):
             raise stale_record(tenant.record)
+        if proof.record != tenant.record:
+            tenant.signed_time = 0  # a new record is how a tenant takes back a wrong clock's time
         tenant.record, tenant.record_digest = proof.record, record_digest(proof.record)
         tenant.signed_time = max(tenant.signed_time, proof.time)
 
         if proof.sealed_keys is not None:
             keys = self.release_key.open(proof.sealed_keys, visit.tenant, proof.statement)
-            working = HKDF(SHA256(), 32, tenant.salt, b"keyturn cache v1").derive(keys.cache_key)
-            # The handle follows the key: a repeated release keeps the cache, a new key never hits.
-            handle = hmac.digest(working, b"keyturn handle v1", "sha256").hex()
-            if handle != tenant.handle:
-                await self._load_key(handle, working)
-                tenant.keys, tenant.handle = keys, handle
+            await self._release(tenant, keys)
         return self.standing(visit.tenant)
+
+    async def _release(self, tenant: _Tenant, keys: TenantKeys) -> None:
+        if tenant.keys not in (None, keys):
+            raise ApiError(409, "keys_differ", "The engine holds other keys for this tenant.")
+        tenant.keys = keys
+        if tenant.handle is None:  # a repeated release keeps the cache
+            working = HKDF(SHA256(), 32, tenant.salt, b"keyturn cache v1").derive(keys.cache_key)
+            # The handle follows the key, so that blocks under one key never hit under another.
+            handle = hmac.digest(working, b"keyturn handle v1", "sha256").hex()
+            await self._load_key(handle, working)
+            tenant.handle = handle
 
     def standing(self, tenant_id: str) -> Standing:
         if (tenant := self._tenants.get(tenant_id)) is None:
             raise key_not_released()
         return Standing(
-            record=tenant.record, released=tenant.handle is not None, signed_time=tenant.signed_time
+            record=tenant.record,
+            released=tenant.handle is not None,
+            signed_time=tenant.signed_time,
+            as_of=time.monotonic_ns(),
         )
 
     def admit(self, tenant_id: str, user: str, checked: str) -> dict[str, object]:

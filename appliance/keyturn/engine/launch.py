@@ -1,6 +1,7 @@
 """Starting vLLM: its environment and options follow from the settings alone."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ def prepare_environment(private_folder: Path) -> None:
     os.environ.update(
         VLLM_PLUGINS="keyturn_cpu,keyturn_backend,keyturn_routes",
         VLLM_LOGGING_LEVEL="ERROR",
-        PYTHONWARNINGS="ignore",
-        TORCH_LOGS="-torch.utils.cpp_extension",
+        TORCH_LOGS="-torch.utils.cpp_extension",  # it warns that there is no CUDA
         # vLLM's own sockets carry prompts and working keys.
         VLLM_RPC_BASE_PATH=str(private_folder),
+        VLLM_WORKER_MULTIPROC_METHOD="fork",  # saves importing vLLM a second time
         VLLM_HOST_IP="127.0.0.1",
         GLOO_SOCKET_IFNAME="lo",
         VLLM_NO_USAGE_STATS="1",
@@ -59,6 +60,7 @@ def engine_options(model: Path, settings: EngineSettings) -> dict[str, Any]:
 
 def serve(runtime: Runtime) -> None:
     prepare_environment(runtime.folder)
+    warnings.simplefilter("ignore", FutureWarning)  # vLLM's, and nothing that an operator can mend
 
     import uvloop
     from vllm.entrypoints.common.cli_args import make_arg_parser

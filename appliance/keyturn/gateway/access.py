@@ -20,6 +20,7 @@ class _Known:
     revocations: Revocations
     record_digest: str
     signed_time: float
+    as_of: int
 
 
 class Access:
@@ -65,7 +66,11 @@ class Access:
         return self.learn(tenant, self._ask_engine(tenant))
 
     def learn(self, tenant: str, standing: Standing) -> _Known:
-        revocations = Record.unverified(standing.record).revocations
-        digest = record_digest(standing.record)
-        self._known[tenant] = _Known(revocations, digest, standing.signed_time)
+        if tenant not in self._known or self._known[tenant].as_of < standing.as_of:
+            self._known[tenant] = _Known(
+                Record.unverified(standing.record).revocations,
+                record_digest(standing.record),
+                standing.signed_time,
+                standing.as_of,
+            )
         return self._known[tenant]

@@ -1,30 +1,30 @@
 """The routes. Only those named here exist."""
 
 import logging
+import sqlite3
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, TypeVar
 
 from flask import Flask, Response, jsonify, request
 from pydantic import BaseModel, ValidationError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
-from keyturn.errors import ApiError, explain, request_too_large
+from keyturn.errors import ApiError, explain
 from keyturn.gateway.access import Access
 from keyturn.gateway.reception import Reception
 from keyturn.gateway.relay import Relay
 from keyturn.gateway.schemas import Chat, Completion, Generation
 from keyturn.gateway.state import State
-from keyturn.protocol import MAX_REQUEST_BYTES
+from keyturn.protocol import limits
 from keyturn.protocol.invite import operator_key
 from keyturn.protocol.tokens import Token
 from keyturn.protocol.visit import Standing, Visit
 from keyturn.runtime import Runtime, call
 from keyturn_attestation.evidence import Challenge
 
-MAX_CHALLENGE_BYTES = 1 << 10
-MAX_VISIT_BYTES = 2 << 20
 JSON = "application/json"
 
 Result = TypeVar("Result")
@@ -82,18 +82,20 @@ def create_app(
 
     def generate(schema: type[Generation]) -> Response:
         token = authenticate()
-        generation = schema.parse(_body(MAX_REQUEST_BYTES))
+        generation = schema.parse(_body(limits.GENERATION))
         require_model(generation.model)
         body, client = generation.for_engine(), request.environ["gunicorn.socket"]
+
+        recheck = partial(access.check_not_revoked, token)
 
         def relay(named: dict[str, str]) -> Response:
             with ExitStack() as cleanup:
                 engine = cleanup.enter_context(closing(Relay(runtime.engine, client)))
                 if not generation.stream:
-                    return Response(engine.whole(schema.route, body, named), mimetype=JSON)
-                events = engine.stream(
-                    schema.route, body, named, lambda: access.check_not_revoked(token)
-                )
+                    reply = engine.whole(schema.route, body, named)
+                    recheck()
+                    return Response(reply, mimetype=JSON)
+                events = engine.stream(schema.route, body, named, recheck)
                 response = Response(events, mimetype="text/event-stream")
                 response.call_on_close(cleanup.pop_all().close)
                 return response
@@ -107,13 +109,13 @@ def create_app(
 
     @app.post("/v1/evidence")
     def evidence() -> Response:
-        challenge = _document(Challenge, MAX_CHALLENGE_BYTES).challenge
+        challenge = _document(Challenge, limits.CHALLENGE).challenge
         answer = call(runtime.attester, f"/evidence/{challenge.hex()}", tls_certificate)
         return Response(answer, mimetype=JSON)
 
     @app.post("/v1/tenant")
     def visit() -> dict[str, Any]:
-        return reception.receive(_document(Visit, MAX_VISIT_BYTES)).model_dump()
+        return reception.receive(_document(Visit, limits.VISIT)).model_dump()
 
     @app.get("/v1/models")
     def models() -> dict[str, Any]:
@@ -137,17 +139,17 @@ def create_app(
     return app
 
 
-def _body(limit: int) -> bytes:
-    request.max_content_length = limit + 1  # a chunked body is cut here, not refused
+def _body(limit: limits.Limit) -> bytes:
+    request.max_content_length = limit.size + 1  # a chunked body is cut here, not refused
     try:
-        if len(body := request.get_data()) <= limit:
+        if limit.allows(body := request.get_data()):
             return body
     except RequestEntityTooLarge:
         pass
-    raise request_too_large(limit)
+    raise limit.refusal()
 
 
-def _document(schema: type[Body], limit: int) -> Body:
+def _document(schema: type[Body], limit: limits.Limit) -> Body:
     try:
         return schema.model_validate_json(_body(limit))
     except ValidationError as error:
@@ -159,6 +161,11 @@ def _error_response(error: Exception) -> Response:
         error = ApiError(404, "unknown_route", "This appliance serves no such route.")
     elif isinstance(error, HTTPException):
         error = ApiError(400, "invalid_request", "The request cannot be read.")
+    elif isinstance(error, sqlite3.Error):
+        logging.getLogger("keyturn").error(
+            "the state failed: %s", getattr(error, "sqlite_errorname", "damaged")
+        )
+        error = ApiError(503, "state_unavailable", "The appliance cannot use its disk. Try again.")
     elif not isinstance(error, ApiError):
         logging.getLogger("keyturn").error("a request failed", exc_info=error)
         error = ApiError(500, "internal_error", "The gateway failed. Its log says where.")

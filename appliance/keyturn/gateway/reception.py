@@ -42,6 +42,7 @@ class Reception:
             name=account.name,
             plan=account.plan,
             released=standing.released,
+            signed_time=standing.signed_time,
             poll_seconds=self.state.tenant_count / POLLS_PER_SECOND,
         )
 

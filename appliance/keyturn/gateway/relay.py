@@ -12,10 +12,11 @@ import gevent
 from gevent.socket import wait_read
 
 from keyturn.errors import ApiError, engine_unavailable
-from keyturn.runtime import UnixConnection
+from keyturn.runtime import UnixConnection, passed_on
 
 # Quotes inside JSON strings are escaped, so no generated text can match these.
-_FAILED = re.compile(rb'^data: \{"error"|"finish_reason": ?"(?:abort|error)"', re.MULTILINE)
+_ERROR = re.compile(rb'^data: (\{"error":.*)', re.MULTILINE)
+_ABORTED = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
 _FINISHED = re.compile(rb'"finish_reason": ?"')
 _DONE = b"data: [DONE]\n\n"
 _TCP_ESTABLISHED = b"\x01"
@@ -32,37 +33,45 @@ class Relay:
 
     def whole(self, route: str, body: bytes, headers: Mapping[str, str]) -> bytes:
         reply = self._connection.fetch(route, body, headers)
-        if _FAILED.search(reply):
+        if _ABORTED.search(reply):
             raise engine_unavailable()
         return reply
 
     def stream(
         self, route: str, body: bytes, headers: Mapping[str, str], recheck: Callable[[], None]
     ) -> Iterator[bytes]:
-        """Raises if the engine refuses. A later failure, or `recheck`'s, becomes an error event."""
-        return _events(self._connection.ask(route, body, headers), recheck)
+        """Raises if there is no first event. A later failure, or `recheck`'s, ends the stream."""
+        events = _events(self._connection.ask(route, body, headers), recheck)
+        # vLLM checks some of a request only after it has sent its 200.
+        return _ending_in_error(next(events), events)
 
 
 def _events(response: http.client.HTTPResponse, recheck: Callable[[], None]) -> Iterator[bytes]:
-    pending, finished, failure = b"", False, engine_unavailable()
-    try:
+    pending, finished = b"", False
+    with suppress(OSError, http.client.HTTPException):
         while data := response.read1(1 << 16):
             events, end, pending = (pending + data).rpartition(b"\n\n")
-            events += end
+            if not (events := events + end):
+                continue
             recheck()
+            if failure := _ERROR.search(events):
+                raise passed_on(json.loads(failure[1])["error"], 503)
             finished = finished or bool(_FINISHED.search(events))
             done = events.endswith(_DONE)
-            # The engine's own error is not passed on: it may quote another tenant's request.
-            if _FAILED.search(events) or (done and not finished):
+            if _ABORTED.search(events) or (done and not finished):
                 break
             yield events
             if done:
                 return
+    raise engine_unavailable()
+
+
+def _ending_in_error(first: bytes, others: Iterator[bytes]) -> Iterator[bytes]:
+    yield first
+    try:
+        yield from others
     except ApiError as error:
-        failure = error
-    except (OSError, http.client.HTTPException):
-        pass
-    yield b"data: " + json.dumps(failure.body()).encode() + b"\n\n"
+        yield error.event()
 
 
 def _hang_up_with(client: socket.socket, engine: socket.socket) -> None:

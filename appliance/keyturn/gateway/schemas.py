@@ -3,6 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -22,6 +23,8 @@ MAX_PARTS = 1000
 Count = Annotated[int, Field(ge=0, le=1 << 24)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+# vLLM adds each choice's index to the seed, dies if the sum overflows, and reads -1 as no seed.
+Seed = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63), AfterValidator(lambda s: s % (1 << 62))]
 Text = Annotated[str, Field(min_length=1)]
 TokenIds = Annotated[list[Count], Field(min_length=1, fail_fast=True)]
 
@@ -88,7 +91,7 @@ class Generation(_Fields):
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, gt=0, le=1)
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 63)
+    seed: Seed | None = None
     stop: Annotated[
         list[Annotated[Text, Field(max_length=1000)]],
         Field(max_length=4, fail_fast=True),

@@ -1,9 +1,10 @@
 """gunicorn with one gevent worker, on the attested TLS key."""
 
+import json
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from gunicorn.workers.base_async import AsyncWorker
 from gunicorn.workers.ggevent import GeventWorker
 
 from keyturn import logs
-from keyturn.errors import KeyturnError
+from keyturn.errors import ApiError, KeyturnError
 from keyturn.gateway.tls import TlsIdentity
 from keyturn.runtime import Runtime
 
@@ -59,6 +60,7 @@ class Gateway(BaseApplication):
             print(f"gateway: {error}", file=sys.stderr)
             sys.exit(Arbiter.APP_LOAD_ERROR)
         logs.withhold_content("gateway")
+        self._runtime.gateway_ready.touch()
         return app
 
 
@@ -72,6 +74,16 @@ class Worker(GeventWorker):
 
     def handle(self, listener: Any, client: socket.socket, addr: Any) -> None:
         AsyncWorker.handle(self, listener, client, addr)  # the parent would clear the timeout
+
+    def handle_error(self, req: Any, client: socket.socket, addr: Any, exc: Exception) -> None:
+        """For what is not even HTTP. gunicorn would answer in HTML, and log the request's text."""
+        refusal = ApiError(
+            400, "invalid_request", "The request is malformed, or a header too long."
+        )
+        body = json.dumps(refusal.body())
+        head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
+        with suppress(OSError):
+            client.sendall(f"HTTP/1.1 400 Bad Request\r\n{head}\r\n\r\n{body}".encode())
 
     @contextmanager
     def timeout_ctx(self) -> Iterator[None]:

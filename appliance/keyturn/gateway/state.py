@@ -38,7 +38,9 @@ class State:
         path = private_folder(folder) / "appliance.db"
         path.touch(0o600)
         try:
-            self._db = sqlite3.connect(path)
+            # A wait for a lock would hold up every request, and with WAL no reader causes one.
+            self._db = sqlite3.connect(path, timeout=0.05)
+            self._db.execute("PRAGMA journal_mode = WAL")
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version == 0:
                 self._db.executescript(SCHEMA)

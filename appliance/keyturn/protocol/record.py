@@ -10,6 +10,7 @@ from keyturn.protocol.tokens import Token, TokenId, UserId, issued_ms
 from keyturn_attestation.claims import Document
 
 MAX_REVOCATIONS = 10_000
+CLOCK_SKEW_SECONDS = 60  # how far the clocks of a tenant's machines may differ
 
 SharingLevel = Literal["private", "catalogue", "pool"]
 

@@ -7,6 +7,7 @@ import jwt
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from pydantic import Field
 
+from keyturn.protocol.limits import VISIT
 from keyturn_attestation.claims import Document
 
 PublicKey = Annotated[bytes, Field(min_length=32, max_length=32)]
@@ -45,7 +46,7 @@ class Signed(Document):
             signed = _jws.decode_complete(
                 text, key or "", ["EdDSA"], {"verify_signature": key is not None}
             )
-            if signed["header"].get("typ") != cls.kind:
+            if signed["header"].get("typ") != cls.kind or not VISIT.allows(signed["payload"]):
                 raise BadSignature
             return cls.model_validate_json(signed["payload"])
         except (jwt.PyJWTError, ValueError, RecursionError):

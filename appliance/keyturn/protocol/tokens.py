@@ -26,10 +26,13 @@ class Token(Signed):
     uid: UserId | None = None
 
     @classmethod
-    def issue(cls, identity: bytes, user: str | None, lifetime: float, now_ms: int) -> Self:
+    def issue(
+        cls, identity: bytes, user: str | None, lifetime: float, now_ms: int, after_ms: int = 0
+    ) -> Self:
+        """The id is dated past `after_ms`, the cut-off of earlier revocations."""
         return cls(
             iss=tenant_id(public_key(identity)),
-            jti=f"{now_ms:012x}{secrets.token_hex(10)}",
+            jti=f"{max(now_ms, after_ms + 1):012x}{secrets.token_hex(10)}",
             iat=now_ms // 1000,
             exp=math.ceil(now_ms / 1000 + lifetime),
             sub=user,

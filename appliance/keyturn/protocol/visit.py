@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from keyturn.errors import ApiError
 from keyturn.protocol.record import Record
@@ -20,9 +20,9 @@ class Proof(Signed):
     kind = "keyturn-visit"
 
     version: Literal[1] = 1
-    statement: str  # as verified, so that the visit means nothing to another boot
+    statement: str = Field(max_length=1 << 14)  # binds the visit to one boot
     record: str
-    time: float
+    time: float = Field(ge=0, le=1 << 37)
     sealed_keys: bytes | None = None
 
 
@@ -56,6 +56,7 @@ class Standing(Document):
     record: str
     released: bool
     signed_time: float
+    as_of: int  # orders answers that overtake each other
 
 
 class Receipt(Document):
@@ -64,4 +65,5 @@ class Receipt(Document):
     name: str
     plan: str
     released: bool
+    signed_time: float
     poll_seconds: float

@@ -34,7 +34,7 @@ def careless_libraries(process, scratch):
         return body
 
     def spilling_assign(table, row, handle):
-        prompts.append(bytes(sys._getframe(1).f_locals["request"].prompt_token_ids))
+        prompts.append(bytes(list(sys._getframe(1).f_locals["request"].prompt_token_ids)))
         spill(prompts[-1])
         assign(table, row, handle)
 
@@ -51,6 +51,18 @@ def open_logs(process, scratch):
     from keyturn import logs
 
     logs.withhold_content = lambda process: None
+
+
+def failing_gateway(process, scratch):
+    def change():
+        from keyturn.gateway.schemas import Generation
+
+        def fail(request):
+            raise RuntimeError(request.prompt)
+
+        Generation.for_engine = fail
+
+    _in_gateway_worker(process, change)
 
 
 def no_user_partitions(process, scratch):

@@ -10,9 +10,7 @@ from pathlib import Path
 if names := os.environ.get("KEYTURN_TEST_PATCHES"):
     import patches
 
-    command = " ".join(sys.orig_argv)
-    # vLLM starts its core as a multiprocessing child of the engine.
-    process = "engine" if "multiprocessing.spawn" in command else None
+    process = None
     for part in ("attester", "engine", "gateway"):
         process = part if f"keyturn.{part}" in sys.orig_argv else process
     try:

@@ -33,11 +33,14 @@ async def stream(script, length):
     try:
         for _ in range(length):
             yield event()
+        await asyncio.sleep(0.05 * (script in ("cut", "unfinished", "error", "abort")))
         while script == "endless":
             yield event()
             await asyncio.sleep(0.01)
         if script == "silent":
             await asyncio.sleep(3600)
+        if script == "refused":
+            yield f"data: {json.dumps({'error': {'message': 'no', 'code': 400, 'param': 'a'}})}\n\n"
         if script == "error":
             yield f"data: {json.dumps({'error': {'message': SECRET, 'code': 500}})}\n\n"
         if script not in ("cut", "unfinished"):
@@ -59,6 +62,8 @@ async def generate(parsed, request):
         running.add(request)
         await request.receive()
         running.discard(request)
+    if script == "slow":
+        await asyncio.sleep(5)
     choice = {"index": 0, "message": {"role": "assistant", "content": "x"}, "finish_reason": "stop"}
     seen = {"body": body, "headers": dict(request.headers)} if script != "quiet" else {}
     return JSONResponse({"choices": [choice], "running": len(running), **seen})

@@ -1,0 +1,130 @@
+"""What keyturn adds to a request, and how long its commands take, over a stub engine.
+
+Run as `make bench-spine`. The last line is JSON.
+"""
+
+import http.client
+import json
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+
+from keyturn.client.http import pinned_context
+from keyturn.client.keyfile import KeyFile
+from keyturn.client.tenant import Tenant
+from keyturn.client.verification import attest, load_policy
+from keyturn.files import read_json
+from keyturn.protocol.record import record_digest
+from keyturn.protocol.visit import RECORD_HEADER, TENANT_HEADER, USER_HEADER
+from keyturn.runtime import Runtime, UnixConnection
+from tests.support.appliance import Appliance, answers, eventually, free_port
+from tests.support.models import placeholder_model
+
+ROUTE = "/v1/chat/completions"
+STREAMS, CHUNKS = 20, 2000
+
+
+def medians_ms(actions, rounds):
+    """The actions take turns, so that a busy moment slows them all alike."""
+    times = {name: [] for name in actions}
+    for _ in range(rounds + 1):
+        for name, action in actions.items():
+            start = time.perf_counter()
+            action()
+            times[name].append(time.perf_counter() - start)
+    return {name: round(1000 * statistics.median(each[1:]), 2) for name, each in times.items()}
+
+
+def commands(appliance):
+    run, names = appliance.tenants.run, count()
+    invites = [appliance.invite(f"t{i}") for i in range(10)]
+    return medians_ms(
+        {
+            "help": lambda: run("--help"),
+            "token": lambda: run("tenant", "token", "acme"),
+            "verify": lambda: run("verify", appliance.url, "--policy", appliance.policy),
+            "onboard": lambda: appliance.run_onboard(f"t{next(names)}", invites.pop()),
+            "release": lambda: run("tenant", "release", "acme"),
+        },
+        rounds=9,
+    )
+
+
+def requests(appliance, token):
+    key_file = read_json(appliance.tenants.path / "tenants" / "acme.key", KeyFile)
+    certificate = attest(appliance.url, load_policy(appliance.policy)).statement.tls_certificate
+    engine, port = Runtime(next(appliance.temporary.iterdir())).engine, free_port()
+    place = "--url", appliance.url, "--policy", appliance.policy
+    appliance.tenants.spawn("proxy", *place, "--port", port, log=appliance.folder / "proxy.log")
+    eventually(lambda: answers(f"http://127.0.0.1:{port}"))
+    headers = {
+        "authorization": f"Bearer {token}",
+        TENANT_HEADER: key_file.tenant_id,
+        USER_HEADER: "",
+        RECORD_HEADER: record_digest(key_file.record),
+    }
+    ways = {
+        "engine": lambda: UnixConnection(engine, None),
+        "gateway": lambda: http.client.HTTPSConnection(
+            "127.0.0.1", appliance.port, context=pinned_context(certificate)
+        ),
+        "proxy": lambda: http.client.HTTPConnection("127.0.0.1", port),
+    }
+
+    def post(connection, body):
+        connection.request("POST", ROUTE, body, headers)
+        response = connection.getresponse()
+        assert response.status == 200
+        return response.read()
+
+    def latencies(size, rounds):
+        messages = [{"role": "system", "content": "tide " * (size // 5)}]
+        ask = {"model": "m", "messages": [*messages, {"role": "user", "content": "quiet"}]}
+        body, client = json.dumps(ask).encode(), appliance.openai(token)
+        actions = {name: lambda c=way(): post(c, body) for name, way in ways.items()}  # noqa: B008
+        actions["openai"] = lambda: client.chat.completions.create(**ask)
+        return medians_ms(actions, rounds)
+
+    def chunks_a_second(way):
+        hello = [{"role": "user", "content": "hi"}]
+        body = json.dumps({"model": "m", "messages": hello, "stream": True, "max_tokens": CHUNKS})
+        start = time.perf_counter()
+        with ThreadPoolExecutor(STREAMS) as pool:
+            replies = list(pool.map(lambda _: post(way(), body.encode()), range(STREAMS)))
+        assert all(reply.endswith(b"[DONE]\n\n") for reply in replies)
+        return round(STREAMS * CHUNKS / (time.perf_counter() - start))
+
+    return {
+        "request_1kb_ms": latencies(1000, 500),
+        "request_1mb_ms": latencies(1_000_000, 40),
+        "chunks_a_second": {name: chunks_a_second(way) for name, way in ways.items()},
+    }
+
+
+def main():
+    os.environ.update(KEYTURN_ALLOW_SIMULATED="1", no_proxy="127.0.0.1")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with closing(Appliance(folder, placeholder_model(folder / "m"), ["stub_engine"])) as made:
+            token = made.start().onboard("acme")
+            os.environ["KEYTURN_HOME"] = str(made.tenants.path)
+            policy = load_policy(made.policy)
+            warm = {"verify": lambda: attest(made.url, policy), "release": Tenant("acme").release}
+            results = {
+                "command_ms": commands(made),
+                "warm_process_ms": medians_ms(warm, 50),
+                **requests(made, token),
+            }
+    for title, figures in results.items():
+        print(f"{title:<16}", "  ".join(f"{name} {value}" for name, value in figures.items()))
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

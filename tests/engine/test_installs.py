@@ -1,0 +1,79 @@
+"""The demo, from this checkout and from packages installed outside it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+UV = ROOT / ".tools" / "bin" / "uv"
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def check_demo(output):
+    assert "Accepted" in output and output.endswith("Stopped cleanly.\n")
+    first, repeat, other = map(int, re.findall(r"(\d+) of \d+ prompt tokens", output))
+    assert (first, other) == (0, 0) and repeat > 0
+
+
+@pytest.mark.engine
+def test_demo_on_smollm2():
+    output = run(sys.executable, ROOT / "examples" / "demo.py")
+    check_demo(output)
+    assert len(re.findall(r"^(acme|globex): A lighthouse \w+", output, re.MULTILINE)) == 3
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A repository of the files as they are now, committed or not."""
+    copy = tmp_path / "repository"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
+    author = "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"
+    for command in (["init"], ["add", "."], [*author, "commit", "--message", "test"]):
+        run("git", *command, cwd=copy)
+    return copy
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_does_the_same_job(
+    source, repository, tmp_path, tiny_llama
+):
+    if source == "wheel":
+        run(UV, "build", "--python", sys.executable, "--out-dir", tmp_path, repository)
+        location = next(tmp_path.glob("*.whl")).as_uri()
+    else:
+        location = f"git+{repository.as_uri()}"
+    venv, pins = tmp_path / "venv", tmp_path / "pins.txt"
+    locked = (ROOT / "locks" / "requirements.txt").read_text()
+    pins.write_text("\n".join(re.findall(r"^\S+==\S+", locked, re.MULTILINE)))
+
+    def install(*packages):
+        run(UV, "pip", "install", "--python", venv, "--constraint", pins, *packages)
+
+    try:
+        run(UV, "venv", "--python", sys.executable, venv)
+        install(f"keyturn @ {location}")
+        names = re.findall(r"^[\w-]+", run(UV, "pip", "freeze", "--python", venv), re.MULTILINE)
+        assert "keyturn" in names and not {"torch", "vllm", "numpy", "flask"} & set(names)
+        run(venv / "bin" / "keyturn", "operator", "init")
+        light = "import keyturn.client.proxy, keyturn.client.agent; keyturn.http_client"
+        roots = "from keyturn_attestation.certificates import vendor_roots; vendor_roots()"
+        run(venv / "bin" / "python", "-c", f"{light}; {roots}", cwd=tmp_path)
+
+        install(f"keyturn[appliance] @ {location}", "openai")
+        demo = shutil.copy(ROOT / "examples" / "demo.py", tmp_path)
+        shutil.rmtree(repository)
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        check_demo(run(venv / "bin" / "python", demo, tiny_llama, cwd=tmp_path, env=environment))
+    finally:
+        shutil.rmtree(venv, ignore_errors=True)  # gigabytes
