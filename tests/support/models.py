@@ -1,7 +1,5 @@
 """Tiny models with random weights, whose tokens are bytes."""
 
-import os
-
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -42,5 +40,5 @@ def placeholder_model(folder):
     """Enough for the attester to hash, where the stub stands in for vLLM."""
     folder.mkdir()
     (folder / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
-    (folder / "model.safetensors").write_bytes(os.urandom(64))
+    (folder / "model.safetensors").write_bytes(b"weights")
     return folder

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from keyturn.errors import ApiError
 from keyturn.gateway.state import State
@@ -9,6 +10,10 @@ from keyturn.protocol.record import Record, Revocations, record_digest
 from keyturn.protocol.signing import BadSignature
 from keyturn.protocol.tokens import Token
 from keyturn.protocol.visit import RECORD_HEADER, TENANT_HEADER, USER_HEADER, Standing
+
+# Applications send the same token again and again. Expiry and revocation are never cached.
+_unverified = lru_cache(4096)(Token.unverified)
+_verified = lru_cache(4096)(Token.verify)
 
 
 def _refusal(message: str) -> ApiError:
@@ -38,8 +43,8 @@ class Access:
         if scheme.lower() != "bearer":
             raise _refusal("Send a tenant's token as `Authorization: Bearer TOKEN`.")
         try:
-            if account := self._state.account(Token.unverified(text.strip()).iss):
-                return Token.verify(text.strip(), account.identity)
+            if account := self._state.account(_unverified(text.strip()).iss):
+                return _verified(text.strip(), account.identity)
         except BadSignature:
             pass
         raise _refusal("The token is not valid.")
