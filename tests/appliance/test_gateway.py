@@ -114,8 +114,9 @@ def test_unreadable_and_oversized_bodies(appliance, token, route):
         headers = {"authorization": f"Bearer {token}", "connection": "close"}
         return refusal(appliance.http.post(route, content=content, headers=headers))[0]
 
-    for body in (b"", b"[]", b"\xff\xfe", b"[" * 1000, b'{"prompt": "\\ud800"}'):
+    for body in (b"", b"[]", b"\xff\xfe", b'{"prompt": "\\ud800"}'):
         assert post(body) == 400
+    assert post(b"[" * 1000) == (400 if route == TEXT else 413)
     assert post(b" " * (9 << 20)) == 413
     assert post(iter([b"{}", *[b" " * (1 << 20)] * 9])) == 413
 

@@ -3,6 +3,7 @@ import shutil
 import signal
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -154,6 +155,16 @@ def test_a_model_swapped_under_a_restarting_engine_gets_no_evidence(make_applian
     weights.write_bytes(genuine)  # put back before anyone asks
     eventually(lambda: not answers(appliance.url) and "files have changed" in appliance.log)
     appliance.tenants.run("verify", appliance.url, "--policy", appliance.policy, status=1)
+
+
+def test_a_stop_lets_a_running_request_finish(make_appliance):
+    appliance = make_appliance().start()
+    token = appliance.onboard("acme")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(appliance.post, token, prompt="slow")
+        time.sleep(1)
+        appliance.stop()
+        assert answer.result().status_code == 200
 
 
 def is_running(pid):

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from flask import Flask
 
 from keyturn.engine import launch
 from keyturn.engine.keyring import request_fields
@@ -81,7 +82,9 @@ def environment():
         link_model(Settings(model=SMOLLM2, operator=f"ed25519:{'0' * 64}"), Path(private), models)
         launch.prepare_environment(Path(private))
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        yield models
+        # vLLM inspects the globals of every loaded module, and Flask's raise outside a request.
+        with Flask(__name__).test_request_context():
+            yield models
 
 
 @pytest.fixture(scope="module", params=[*TINY, "smollm2"])

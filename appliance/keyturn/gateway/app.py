@@ -30,6 +30,8 @@ JSON = "application/json"
 Result = TypeVar("Result")
 Body = TypeVar("Body", bound=BaseModel)
 
+log = logging.getLogger("keyturn")
+
 
 def create_app(
     runtime: Runtime, tls_certificate: bytes, state: State, clock: Callable[[], float] = time.time
@@ -85,7 +87,6 @@ def create_app(
         generation = schema.parse(_body(limits.GENERATION))
         require_model(generation.model)
         body, client = generation.for_engine(), request.environ["gunicorn.socket"]
-
         recheck = partial(access.check_not_revoked, token)
 
         def relay(named: dict[str, str]) -> Response:
@@ -162,12 +163,10 @@ def _error_response(error: Exception) -> Response:
     elif isinstance(error, HTTPException):
         error = ApiError(400, "invalid_request", "The request cannot be read.")
     elif isinstance(error, sqlite3.Error):
-        logging.getLogger("keyturn").error(
-            "the state failed: %s", getattr(error, "sqlite_errorname", "damaged")
-        )
+        log.error("the state failed: %s", getattr(error, "sqlite_errorname", "damaged"))
         error = ApiError(503, "state_unavailable", "The appliance cannot use its disk. Try again.")
     elif not isinstance(error, ApiError):
-        logging.getLogger("keyturn").error("a request failed", exc_info=error)
+        log.error("a request failed", exc_info=error)
         error = ApiError(500, "internal_error", "The gateway failed. Its log says where.")
     response = jsonify(error.body())
     response.status_code = error.status
