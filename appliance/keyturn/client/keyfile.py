@@ -71,18 +71,21 @@ class KeyStore:
         self.name, self.path = name, home() / "tenants" / f"{name}.key"
 
     def read(self) -> KeyFile:
-        if not self.path.exists():
-            raise InputError(
-                f"there is no key file {self.path}; run `keyturn tenant onboard {self.name}`"
-            )
-        return read_json(self.path, KeyFile)
+        return read_json(self._existing_path(), KeyFile)
 
     def create(self, key_file: KeyFile) -> None:
         write_json(self.path, key_file)
 
     def update(self, change: Callable[[KeyFile], KeyFile]) -> KeyFile:
-        with FileLock(self.path.resolve().with_suffix(".lock"), mode=0o600):
+        with FileLock(self._existing_path().resolve().with_suffix(".lock"), mode=0o600):
             before = self.read()
             if (after := change(before)) != before:
                 write_json(self.path, after, replace=True)
             return after
+
+    def _existing_path(self) -> Path:
+        if not self.path.exists():
+            raise InputError(
+                f"there is no key file {self.path}; run `keyturn tenant onboard {self.name}`"
+            )
+        return self.path

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 
 from keyturn.client.keyfile import KeyFile, KeyStore
 from keyturn.errors import InputError, KeyturnError
@@ -20,34 +21,40 @@ def issue(key_file: KeyFile, user: str | None, lifetime: float) -> Token:
 
 def revoke_token(store: KeyStore, token_or_id: str) -> None:
     text = "".join(token_or_id.split())
-    if re.fullmatch(TOKEN_ID, text.lower()):
-        token_id = text.lower()
-    else:
+
+    def one_token(key_file: KeyFile) -> Revocations:
+        if re.fullmatch(TOKEN_ID, text.lower()):
+            return Revocations(tokens=[text.lower()])
         try:
-            token_id = Token.verify(text, public_key(store.read().identity)).jti
+            return Revocations(tokens=[Token.verify(text, public_key(key_file.identity)).jti])
         except BadSignature:
             raise InputError(f"that is neither a token of {store.name} nor a token's id") from None
-    _revoke(store, Revocations(tokens=[token_id]))
+
+    _revoke(store, one_token)
 
 
 def revoke_user(store: KeyStore, user: str) -> None:
-    uid = _user_id(store.read(), user)
-    _revoke(store, Revocations(users_until_ms={uid: _cut_off(store, uid)}))
+    def one_user(key_file: KeyFile) -> Revocations:
+        uid = _user_id(key_file, user)
+        return Revocations(users_until_ms={uid: _cut_off(key_file, uid)})
+
+    _revoke(store, one_user)
 
 
 def revoke_all(store: KeyStore) -> None:
-    _revoke(store, Revocations(all_until_ms=_cut_off(store, None)))
+    _revoke(store, lambda key_file: Revocations(all_until_ms=_cut_off(key_file, None)))
 
 
-def _cut_off(store: KeyStore, uid: str | None) -> int:
+def _cut_off(key_file: KeyFile, uid: str | None) -> int:
     """Late enough for tokens from a faster clock, and for those dated past an earlier cut-off."""
-    held = store.read().current_record.revocations
+    held = key_file.current_record.revocations
     earlier = [held.until_ms(uid)] if uid else [held.all_until_ms, *held.users_until_ms.values()]
     return max(_now_ms() + CLOCK_SKEW_SECONDS * 1000, max(earlier) + 1)
 
 
-def _revoke(store: KeyStore, more: Revocations) -> None:
+def _revoke(store: KeyStore, choose: Callable[[KeyFile], Revocations]) -> None:
     def revoking(key_file: KeyFile) -> KeyFile:
+        more = choose(key_file)
         record = key_file.current_record.revoking(more)
         if len(record.revocations) > MAX_REVOCATIONS and not more.all_until_ms:
             raise KeyturnError(
@@ -56,7 +63,6 @@ def _revoke(store: KeyStore, more: Revocations) -> None:
             )
         return key_file.with_record(record)
 
-    store.read()  # names a missing key file, before a lock is made for it
     store.update(revoking)
 
 

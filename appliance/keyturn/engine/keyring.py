@@ -20,7 +20,7 @@ KEY_ARGUMENT = "keyturn_key"
 
 @dataclass(slots=True)
 class _Tenant:
-    record: str
+    record: str = ""
     record_digest: str = ""
     signed_time: float = 0
     # Forgotten with the engine, so no two engines work under the same key.
@@ -41,12 +41,12 @@ class Keyring:
         proof = visit.proof
         if visit.statement.release_key != self.release_key.public:
             raise stale_statement()
-        tenant = self._tenants.setdefault(visit.tenant, _Tenant(proof.record))
-        if not visit.record.may_replace(Record.unverified(tenant.record)):
-            raise stale_record(tenant.record)
+        tenant = self._tenants.setdefault(visit.tenant, _Tenant())
         if proof.record != tenant.record:
+            if tenant.record and not visit.record.may_replace(Record.unverified(tenant.record)):
+                raise stale_record(tenant.record)
+            tenant.record, tenant.record_digest = proof.record, record_digest(proof.record)
             tenant.signed_time = 0  # a new record is how a tenant takes back a wrong clock's time
-        tenant.record, tenant.record_digest = proof.record, record_digest(proof.record)
         tenant.signed_time = max(tenant.signed_time, proof.time)
 
         if proof.sealed_keys is not None:
