@@ -1,6 +1,6 @@
 """A secret orthogonal transform for each key and layer: sign flips between Hadamard mixings.
 
-It takes 3 bits a dimension to hold, where a dense matrix would take a whole row.
+It takes three signs a dimension to hold, where a dense matrix would take a whole row.
 """
 
 import hashlib

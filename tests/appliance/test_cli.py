@@ -4,12 +4,13 @@ import socket
 import subprocess
 import sys
 
+import httpx2
 import pytest
 
 from keyturn.attester.hardware import obstacles
 from keyturn.cli.common import seconds
-from keyturn.client.http import appliance_url
-from keyturn.errors import InputError
+from keyturn.client.http import appliance_url, reaching
+from keyturn.errors import InputError, Unreachable
 from tests.support.appliance import Home, free_port
 
 
@@ -143,6 +144,11 @@ def test_key_files_as_copied_and_damaged(appliance, token, machine):
         copy.write_text(damaged)
         error = machine.run("tenant", "token", "copy", status=2).stderr
         assert str(copy) in error and fields["releaser"] not in error
+
+
+def test_a_failure_without_text_is_named_by_its_kind():
+    with pytest.raises(Unreachable, match=r"https://a: ReadTimeout$"), reaching("https://a"):
+        raise httpx2.ReadTimeout("")
 
 
 def test_durations_and_urls():

@@ -164,6 +164,13 @@ def test_an_engines_error_is_not_passed_on(appliance, token):
     assert refusal(response)[0] == 503 and "another tenant" not in response.text
 
 
+def test_control_unfiltered_errors_quote_another_tenant(make_appliance):
+    careless = make_appliance("unfiltered_errors").start()
+    token = careless.onboard("acme")
+    for stream in (False, True):
+        assert "another tenant" in careless.post(token, prompt="error", stream=stream).text
+
+
 def abandon(appliance, token, stream):
     """Leave a request on which the engine is silent. Returns a count of running requests."""
     request = appliance.request(token, prompt="silent", stream=stream)

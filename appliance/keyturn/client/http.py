@@ -55,7 +55,7 @@ def reaching(url: str) -> Iterator[None]:
     try:
         yield
     except httpx2.TransportError as error:
-        raise Unreachable(f"cannot reach {url}: {error or type(error).__name__}") from error
+        raise Unreachable(f"cannot reach {url}: {str(error) or type(error).__name__}") from error
 
 
 class _Error(BaseModel):

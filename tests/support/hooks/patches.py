@@ -108,6 +108,20 @@ def no_disconnect_watch(process, scratch):
     _in_gateway_worker(process, change)
 
 
+def unfiltered_errors(process, scratch):
+    def change():
+        from keyturn import runtime
+        from keyturn.errors import ApiError
+        from keyturn.gateway import relay
+
+        def verbatim(error, status):
+            return ApiError(status, str(error["code"]), error["message"])
+
+        runtime.passed_on = relay.passed_on = verbatim
+
+    _in_gateway_worker(process, change)
+
+
 def no_record_on_disk(process, scratch):
     def change():
         from keyturn.gateway.reception import Reception
