@@ -35,7 +35,7 @@ class AttestationRefused(KeyturnError):
 
 
 class ApiError(KeyturnError):
-    """An HTTP error in OpenAI's shape. A `stale_record` error also carries the newer record."""
+    """An HTTP error in OpenAI's shape. A `stale_record` error may carry the newer record."""
 
     def __init__(
         self,
@@ -70,7 +70,21 @@ def key_not_released() -> ApiError:
     )
 
 
-def stale_record(newer: str) -> ApiError:
+def key_erased() -> ApiError:
+    return ApiError(
+        503,
+        "key_not_released",
+        "This tenant has erased its key and cache. `keyturn tenant release` starts afresh.",
+    )
+
+
+def key_withdrawn() -> ApiError:
+    return ApiError(
+        503, "key_not_released", "This tenant's key was rotated or erased during the request."
+    )
+
+
+def stale_record(newer: str | None = None) -> ApiError:
     return ApiError(409, "stale_record", "The appliance has a newer record.", record=newer)
 
 

@@ -1,4 +1,6 @@
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -68,10 +70,10 @@ def token(name: Name, user: User = None, ttl: Ttl = "30d", as_json: Json = False
 def release(
     name: Name, url: OtherUrl = None, policy: OtherPolicy = None, as_json: Json = False
 ) -> None:
-    """Verify the appliance, and release the key to it again."""
+    """Verify the appliance, and release the key to it again. Also ends an erasure."""
     tenant = _tenant(name, url, policy)
     with progress("Verifying and releasing"):
-        receipt = tenant.release()
+        receipt = tenant.start()
     show(_standing(tenant, receipt), as_json, f"Released {name}'s key.")
 
 
@@ -97,15 +99,40 @@ def revoke(
         tokens.revoke_user(tenant.store, user)
     else:
         tokens.revoke_all(tenant.store)
-    try:
-        with progress("Telling the appliance"):
-            receipt = tenant.visit()
-    except KeyturnError as error:
-        raise KeyturnError(
-            "the revocation is saved in the key file, and takes effect with this file's next "
-            f"release or status. The appliance does not have it yet: {error}"
-        ) from None
+    with _sending("revocation"):
+        receipt = tenant.visit()
     show(_standing(tenant, receipt), as_json, "Revoked.")
+
+
+@app.command()
+def rotate(
+    name: Name, url: OtherUrl = None, policy: OtherPolicy = None, as_json: Json = False
+) -> None:
+    """Replace the cache key. The cache starts empty; tokens stay valid."""
+    from keyturn.client.keyfile import KeyFile
+    from keyturn.client.tenant import released
+
+    tenant = _tenant(name, url, policy)
+    tenant.store.update(KeyFile.rotated)
+    with _sending("rotation"):
+        receipt = tenant.release()
+    text = f"Rotated {name}'s cache key. Its cache starts empty."
+    show(_standing(tenant, released(receipt)), as_json, text)
+
+
+@app.command()
+def erase(
+    name: Name, url: OtherUrl = None, policy: OtherPolicy = None, as_json: Json = False
+) -> None:
+    """Drop the key and all cached data. Requests fail until the next release."""
+    from keyturn.client.keyfile import KeyFile
+
+    tenant = _tenant(name, url, policy)
+    tenant.store.update(KeyFile.erased)
+    with _sending("erasure"):
+        receipt = tenant.visit()
+    text = f"Erased {name}'s key and cache. `keyturn tenant release {name}` starts afresh."
+    show(_standing(tenant, receipt), as_json, text)
 
 
 @app.command()
@@ -116,7 +143,7 @@ def status(
     tenant = _tenant(name, url, policy)
     with progress("Verifying"):
         standing = _standing(tenant, tenant.visit())
-    words = standing | {"released": "yes" if standing["released"] else "no"}
+    words = standing | {key: "yes" if standing[key] else "no" for key in ("released", "erased")}
     show(standing, as_json, "\n".join(f"{key:<12} {value}" for key, value in words.items()))
 
 
@@ -145,6 +172,19 @@ def _tenant(name: str, url: str | None, policy: Path | None) -> "Tenant":
     )
 
 
+@contextmanager
+def _sending(change: str) -> Iterator[None]:
+    """Around the visit that brings the appliance a change which the key file has already."""
+    try:
+        with progress("Telling the appliance"):
+            yield
+    except KeyturnError as error:
+        raise KeyturnError(
+            f"the {change} is saved in the key file, and takes effect with this file's next "
+            f"status, or its agent's next poll. The appliance does not have it yet: {error}"
+        ) from None
+
+
 def _standing(tenant: "Tenant", receipt: "Receipt") -> dict[str, object]:
     key_file = tenant.store.read()
     record = key_file.current_record
@@ -154,6 +194,8 @@ def _standing(tenant: "Tenant", receipt: "Receipt") -> dict[str, object]:
         "url": tenant.url or key_file.url,
         "plan": receipt.plan,
         "released": receipt.released,
+        "erased": record.erased,
+        "generation": record.generation,
         "signed_time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(receipt.signed_time)),
         "sharing": record.sharing,
         "record": record.number,

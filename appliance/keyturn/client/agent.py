@@ -41,11 +41,12 @@ def watch(tenant: Tenant, stop: threading.Event) -> None:
     while not stop.is_set():
         try:
             receipt = tenant.visit()
-            if not receipt.released:
+            if not (receipt.released or tenant.erased):
                 receipt = tenant.release()
                 news = None
             poll_seconds = min(max(receipt.poll_seconds, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
-            latest, pause = "the key is released", poll_seconds
+            latest = "the key is released" if receipt.released else "erased, so nothing is released"
+            pause = poll_seconds
         except (KeyturnError, OSError) as error:
             latest, pause = ascii(str(error))[1:-1], max(poll_seconds, RETRY_SECONDS)
         if latest != news:

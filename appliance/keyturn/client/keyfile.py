@@ -9,13 +9,15 @@ from typing import Literal, Self
 from filelock import FileLock
 from pydantic import model_validator
 
-from keyturn.errors import InputError
+from keyturn.errors import InputError, KeyturnError
 from keyturn.files import home, read_json, write_json
 from keyturn.protocol.invite import NAME, NAME_RULE
 from keyturn.protocol.record import Record, SharingLevel
 from keyturn.protocol.sealing import TenantKeys
 from keyturn.protocol.signing import BadSignature, Secret, public_key, tenant_id
 from keyturn_attestation.claims import Document
+
+ERASED = "this tenant is erased, and has no key; `keyturn tenant release` starts afresh"
 
 
 class KeyFile(Document):
@@ -59,7 +61,24 @@ class KeyFile(Document):
         return Record.verify(signed, public_key(self.identity))
 
     def with_record(self, record: Record) -> Self:
-        return self.model_copy(update={"record": record.sign(self.identity)})
+        """A new generation replaces the cache key, so no copy that hears of it has the old one."""
+        keys = self.keys
+        if record.generation != self.current_record.generation:
+            keys = keys.with_cache_key(secrets.token_bytes(32))
+        return self.model_copy(update={"record": record.sign(self.identity), "keys": keys})
+
+    def rotated(self) -> Self:
+        # A scheduled rotation must not bring an erased tenant back.
+        if (record := self.current_record).erased:
+            raise KeyturnError(ERASED)
+        return self.with_record(record.next_generation(erased=False))
+
+    def erased(self) -> Self:
+        return self.with_record(self.current_record.next_generation(erased=True))
+
+    def revived(self) -> Self:
+        record = self.current_record
+        return self.with_record(record.next_generation(erased=False)) if record.erased else self
 
 
 class KeyStore:

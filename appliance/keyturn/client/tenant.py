@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx2
 
 from keyturn.client.http import TIMEOUT, api_error, connect, key_changed, pinned_context, reaching
-from keyturn.client.keyfile import KeyFile, KeyStore
+from keyturn.client.keyfile import ERASED, KeyFile, KeyStore
 from keyturn.client.verification import Attested, attest, load_policy
 from keyturn.errors import ApiError, InputError, KeyturnError, Unreachable
 from keyturn.protocol.invite import Invite
@@ -16,7 +16,7 @@ from keyturn.protocol.sealing import seal
 from keyturn.protocol.signing import BadSignature, public_key
 from keyturn.protocol.visit import Proof, Receipt, Visit
 
-ATTEMPTS = 4
+ATTEMPTS = 6
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,29 @@ class Tenant:
 
         if not self.store.path.exists():
             self.store.create(KeyFile.generate(self.url, self.policy, sharing))
-        receipt = self.visit(release=True, invite=invite)
+        receipt = self.start(invite)
         place = {"url": self.url, "policy": str(self.policy)}
         self.store.update(lambda key_file: key_file.model_copy(update=place))
         return receipt
 
-    def release(self) -> Receipt:
-        """Also takes back a time that a wrong clock has signed, which would expire every token."""
-        receipt = self.visit(release=True)
+    @property
+    def erased(self) -> bool:
+        return self.store.read().current_record.erased
+
+    def start(self, invite: str | None = None) -> Receipt:
+        """Release at a person's word, which alone ends an erasure."""
+        receipt = self.release(invite)
+        if not receipt.released:
+            self.store.update(KeyFile.revived)
+            receipt = self.release()
+        return released(receipt)
+
+    def release(self, invite: str | None = None) -> Receipt:
+        """Release, unless the tenant turns out to be erased.
+
+        Also takes back a time that a wrong clock has signed, which would expire every token.
+        """
+        receipt = self.visit(release=True, invite=invite)
         if receipt.signed_time > time.time() + CLOCK_SKEW_SECONDS:
             self.store.update(lambda k: k.with_record(k.current_record.revoking(Revocations())))
             receipt = self.visit()
@@ -72,6 +87,8 @@ class Tenant:
                     self._reconcile(error.record)
                 elif error.code == "stale_statement":
                     self.close()
+                elif error.code == "keys_needed":  # the file holds a rotation that is not sent yet
+                    release = True
                 else:
                     raise
             except Unreachable as error:
@@ -87,6 +104,7 @@ class Tenant:
 
     def _visit(self, key_file: KeyFile, release: bool, invite: str | None) -> Receipt:
         url = self.url or key_file.url
+        release = release and not key_file.current_record.erased
         if release:  # keys go out on fresh evidence only, under the policy as it is now
             self.close()
         if self._channel is None:
@@ -115,6 +133,13 @@ class Tenant:
             self.store.update(merged)
         except BadSignature:
             raise KeyturnError("the appliance holds a record that this key cannot read") from None
+
+
+def released(receipt: Receipt) -> Receipt:
+    """For a release that another copy's erasure may have overruled."""
+    if not receipt.released:
+        raise KeyturnError(ERASED)
+    return receipt
 
 
 def make_visit(

@@ -1,18 +1,14 @@
 """Tenants' records and keys, which live in the engine's memory and nowhere else."""
 
-import hmac
-import secrets
+import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-
-from keyturn.errors import ApiError, key_not_released, stale_record, stale_statement
+from keyturn.engine.working_key import Core, WorkingKey
+from keyturn.errors import ApiError, key_erased, key_not_released, stale_record, stale_statement
 from keyturn.protocol.record import Record, record_digest
 from keyturn.protocol.sealing import ReleaseKey, TenantKeys
-from keyturn.protocol.visit import Standing, Visit
+from keyturn.protocol.visit import Standing, VerifiedVisit, Visit
 
 # The sampling argument that tells the worker which key a request uses. It holds no secret.
 KEY_ARGUMENT = "keyturn_key"
@@ -22,70 +18,98 @@ KEY_ARGUMENT = "keyturn_key"
 class _Tenant:
     record: str = ""
     record_digest: str = ""
+    generation: int = 0
+    erased: bool = False
     signed_time: float = 0
-    # Forgotten with the engine, so no two engines work under the same key.
-    salt: bytes = field(default_factory=secrets.token_bytes, repr=False)
     keys: TenantKeys | None = None
-    handle: str | None = None
+    working: WorkingKey | None = None
+    retired: list[WorkingKey] = field(default_factory=list)  # until the worker has dropped them
+    visiting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Keyring:
-    def __init__(self, load_key: Callable[[str, bytes], Awaitable[None]]) -> None:
+    def __init__(self, core: Core) -> None:
         self.release_key = ReleaseKey()
-        self._load_key = load_key
+        self._core = core
         self._tenants: dict[str, _Tenant] = {}
 
     async def receive(self, unverified: Visit) -> Standing:
-        """Take a visit's record and time, and its keys if it brings them."""
+        """Take a visit's record and time, and its keys if it brings them.
+
+        Once this returns, the worker has no key of an earlier generation.
+        """
         visit = unverified.verify()
-        proof = visit.proof
         if visit.statement.release_key != self.release_key.public:
             raise stale_statement()
         tenant = self._tenants.setdefault(visit.tenant, _Tenant())
+        async with tenant.visiting:
+            _check_record(tenant, visit)
+            await self._take(tenant, visit, self._open_keys(tenant, visit))
+            while tenant.retired:
+                await tenant.retired[-1].withdraw()
+                tenant.retired.pop()
+            return self.standing(visit.tenant)
+
+    def _open_keys(self, tenant: _Tenant, visit: VerifiedVisit) -> TenantKeys | None:
+        proof, record = visit.proof, visit.record
+        if proof.sealed_keys is None:
+            # Taking a rotation without its key would leave the tenant's requests with none.
+            if tenant.working and record.generation != tenant.generation and not record.erased:
+                raise ApiError(409, "keys_needed", "A rotation must bring its new key.")
+            return None
+        if record.erased:
+            raise ApiError(409, "tenant_erased", "An erased tenant's record takes no keys.")
+        keys = self.release_key.open(proof.sealed_keys, visit.tenant, proof.statement)
+        # Each copy of a key file draws its own cache key, and shares the others.
+        if tenant.keys and tenant.keys.with_cache_key(keys.cache_key) != keys:
+            raise ApiError(409, "keys_differ", "The engine holds other keys for this tenant.")
+        return keys
+
+    async def _take(self, tenant: _Tenant, visit: VerifiedVisit, keys: TenantKeys | None) -> None:
+        proof, record = visit.proof, visit.record
+        # A repeated release keeps the working key, and so the cache.
+        if tenant.working is None or record.generation != tenant.generation:
+            working = await WorkingKey.load(self._core, keys.cache_key) if keys else None
+            # Nothing is awaited from here on, so a request finds the old state or the new.
+            if tenant.working:
+                tenant.retired.append(tenant.working)
+            tenant.keys, tenant.working = keys, working
         if proof.record != tenant.record:
-            if tenant.record and not visit.record.may_replace(Record.unverified(tenant.record)):
-                raise stale_record(tenant.record)
             tenant.record, tenant.record_digest = proof.record, record_digest(proof.record)
+            tenant.generation, tenant.erased = record.generation, record.erased
             tenant.signed_time = 0  # a new record is how a tenant takes back a wrong clock's time
         tenant.signed_time = max(tenant.signed_time, proof.time)
 
-        if proof.sealed_keys is not None:
-            keys = self.release_key.open(proof.sealed_keys, visit.tenant, proof.statement)
-            await self._release(tenant, keys)
-        return self.standing(visit.tenant)
-
-    async def _release(self, tenant: _Tenant, keys: TenantKeys) -> None:
-        if tenant.keys not in (None, keys):
-            raise ApiError(409, "keys_differ", "The engine holds other keys for this tenant.")
-        tenant.keys = keys
-        if tenant.handle is None:  # a repeated release keeps the cache
-            working = HKDF(SHA256(), 32, tenant.salt, b"keyturn cache v1").derive(keys.cache_key)
-            # The handle follows the key, so that blocks under one key never hit under another.
-            handle = hmac.digest(working, b"keyturn handle v1", "sha256").hex()
-            await self._load_key(handle, working)
-            tenant.handle = handle
-
     def standing(self, tenant_id: str) -> Standing:
-        if (tenant := self._tenants.get(tenant_id)) is None:
+        tenant = self._tenants.get(tenant_id)
+        if tenant is None or not tenant.record:
             raise key_not_released()
         return Standing(
             record=tenant.record,
-            released=tenant.handle is not None,
+            released=tenant.working is not None,
             signed_time=tenant.signed_time,
             as_of=time.monotonic_ns(),
         )
 
-    def admit(self, tenant_id: str, user: str, checked: str) -> dict[str, object]:
-        """The request fields that put a request under its tenant's key, in its user's partition.
+    def admit(
+        self, tenant_id: str, user: str, checked: str
+    ) -> tuple[WorkingKey, dict[str, object]]:
+        """The tenant's key, and the fields that put a request under it, in its user's partition.
 
         `checked` is the digest of the record against which the gateway checked the token.
         """
         tenant = self._tenants.get(tenant_id)
-        if tenant is None or tenant.handle is None:
-            raise key_not_released()
+        if tenant is None or tenant.working is None:
+            raise key_erased() if tenant and tenant.erased else key_not_released()
         if checked != tenant.record_digest:
             raise stale_record(tenant.record)
-        return request_fields(tenant.handle, user)
+        return tenant.working, request_fields(tenant.working.handle, user)
+
+
+def _check_record(tenant: _Tenant, visit: VerifiedVisit) -> None:
+    changed = tenant.record and tenant.record != visit.proof.record
+    if changed and not visit.record.may_replace(Record.unverified(tenant.record)):
+        raise stale_record(tenant.record)
 
 
 def request_fields(handle: str, user: str) -> dict[str, object]:

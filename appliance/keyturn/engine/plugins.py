@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from inspect import unwrap
 from typing import Any
 
 from fastapi import FastAPI
@@ -9,6 +10,7 @@ from starlette.datastructures import State
 
 from keyturn import logs
 from keyturn.engine import routes
+from keyturn.engine.core_client import CoreClient
 from keyturn.engine.keyring import Keyring
 
 
@@ -36,21 +38,21 @@ class Routes:
         from vllm.entrypoints.openai.chat_completion import api_router as chat
         from vllm.entrypoints.openai.completion import api_router as text
 
+        # vLLM's decorators run a handler in a task of its own, which a cancellation would miss.
+        create_chat = unwrap(chat.create_chat_completion)
+        create_text = unwrap(text.create_completion)
         app.router.routes.clear()
         routes.attach(
             app,
             {
-                "/v1/chat/completions": (chat.ChatCompletionRequest, chat.create_chat_completion),
-                "/v1/completions": (text.CompletionRequest, text.create_completion),
+                "/v1/chat/completions": (chat.ChatCompletionRequest, create_chat),
+                "/v1/completions": (text.CompletionRequest, create_text),
             },
         )
 
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
-        async def load_key(handle: str, key: bytes) -> None:
-            await engine_client.collective_rpc("load_key", args=(handle, key))
-
         await engine_client.collective_rpc("withhold_logs")
-        state.keyring = Keyring(load_key)
+        state.keyring = Keyring(CoreClient(engine_client))
         state.is_healthy = lambda: not engine_client.errored
 
     async def start(self, state: State) -> None:

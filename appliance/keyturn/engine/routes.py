@@ -1,5 +1,6 @@
 """What the engine answers on its Unix socket."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -7,7 +8,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 
+from keyturn.engine.answers import answer
 from keyturn.engine.keyring import Keyring
+from keyturn.engine.working_key import WorkingKey
 from keyturn.errors import ApiError, engine_unavailable, explain
 from keyturn.protocol.visit import RECORD_HEADER, TENANT_HEADER, USER_HEADER, Visit
 
@@ -23,7 +26,7 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
         ring: Keyring = app.state.keyring
         return ring
 
-    def admit(request: Request) -> dict[str, object]:
+    def admit(request: Request) -> tuple[WorkingKey, dict[str, object]]:
         named = request.headers
         return keyring().admit(named[TENANT_HEADER], named[USER_HEADER], named[RECORD_HEADER])
 
@@ -43,11 +46,13 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
 
     async def generate(request: Request) -> Response:
         schema, handler = generators[request.url.path]
+        asked, request_id = await request.json(), secrets.token_hex(16)
+        key, fields = admit(request)
         try:
-            body = schema.model_validate(await request.json() | admit(request))
+            body = schema.model_validate(asked | fields | {"request_id": request_id})
         except ValidationError as error:
             raise ApiError(400, "invalid_request", explain(error)) from None
-        return await handler(body, request)
+        return await answer(request, request_id, key, lambda: handler(body, request))
 
     async def refuse(request: Request, error: Exception) -> Response:
         assert isinstance(error, ApiError)

@@ -66,6 +66,7 @@ def create_app(
         return token
 
     def as_tenant(token: Token, ask_engine: Callable[[dict[str, str]], Result]) -> Result:
+        """Asks again if the record has changed, as when a rotation ends the request."""
         while True:
             try:
                 return ask_engine(access.authorize(token))

@@ -11,7 +11,7 @@ from pathlib import Path
 import gevent
 from gevent.socket import wait_read
 
-from keyturn.errors import ApiError, engine_unavailable
+from keyturn.errors import ApiError, engine_unavailable, key_withdrawn
 from keyturn.runtime import UnixConnection, passed_on
 
 # Quotes inside JSON strings are escaped, so no generated text can match these.
@@ -71,7 +71,8 @@ def _ending_in_error(first: bytes, others: Iterator[bytes]) -> Iterator[bytes]:
     try:
         yield from others
     except ApiError as error:
-        yield error.event()
+        # With part of the answer sent, it is too late to begin again under the newer record.
+        yield (key_withdrawn() if error.code == "stale_record" else error).event()
 
 
 def _hang_up_with(client: socket.socket, engine: socket.socket) -> None:

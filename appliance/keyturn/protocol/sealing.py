@@ -1,6 +1,7 @@
 """A tenant's keys on their way to the engine: HPKE with ML-KEM-768 and X25519."""
 
 import hashlib
+from typing import Self
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
@@ -18,6 +19,9 @@ class TenantKeys(Document):
     cache_key: Secret
     storage_key: Secret
     sharing_seed: Secret
+
+    def with_cache_key(self, cache_key: bytes) -> Self:
+        return self.model_copy(update={"cache_key": cache_key})
 
 
 def seal(keys: TenantKeys, release_key: bytes, tenant: str, statement: str) -> bytes:

@@ -1,4 +1,4 @@
-"""A visit: the one request with which a tenant onboards, releases, revokes and asks its status."""
+"""A visit: the one request with which a tenant brings its record, and perhaps its keys."""
 
 from dataclasses import dataclass
 from typing import Literal
