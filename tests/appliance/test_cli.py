@@ -59,6 +59,21 @@ def test_serve_needs_no_operator_key_and_one_home_serves_once(make_appliance):
     assert "another appliance is running" in second.stderr
 
 
+def test_a_rotated_cache_is_stated_and_must_be_named(appliance, make_appliance, tmp_path):
+    def verify(target, policy, status):
+        return target.tenants.json("verify", target.url, "--policy", policy, status=status)
+
+    assert verify(appliance, appliance.policy, 0)["claims"]["statement"]["cache_mode"] == "sealed"
+    weaker = make_appliance()
+    weaker.set_cache_mode("rotated")
+    weaker.start()
+    assert verify(weaker, weaker.policy, 0)["claims"]["statement"]["cache_mode"] == "rotated"
+    (silent := tmp_path / "silent.toml").write_text(
+        re.sub("cache_modes = .*", "", weaker.policy.read_text())
+    )
+    assert verify(weaker, silent, 1)["reasons"] == ["cache mode: expected sealed, found rotated"]
+
+
 def spoil_settings(appliance):
     with (appliance.home.path / "appliance.toml").open("a") as settings:
         settings.write("trust_remote_code = true\n")
@@ -77,6 +92,7 @@ def other_architecture(appliance):
     ("spoil", "cause"),
     [
         (spoil_settings, "engine.trust_remote_code: unknown key"),
+        (lambda a: a.set_cache_mode("off"), "cache_mode: Input should be 'sealed' or 'rotated'"),
         (spoil_state, "not a database"),
         (other_architecture, "DeepseekV32ForCausalLM, could bypass the protected cache"),
         (lambda a: (a.model / "model.safetensors").unlink(), "no safetensors weights"),
@@ -125,6 +141,7 @@ def test_verify_names_what_failed(appliance, machine, tmp_path):
         (["revoke", "regular", "--all", "--user", "ann"], "exactly one of"),
         (["revoke", "regular", "a.b.c"], "neither a token of regular"),
         (["release", "regular", "--policy", "absent.toml"], "cannot read"),
+        (["erase", "nobody"], "no key file"),
         (["agent", "regular", "nobody"], "no key file"),
     ],
 )

@@ -77,7 +77,9 @@ def test_only_listed_fields_and_no_headers_reach_the_engine(appliance, token):
     echoed = {"role": "assistant", "content": "x", "refusal": None, "tool_calls": []}
     fields = {"user": "ann", "metadata": {"a": "b"}, "store": False, "tools": None, "seed": 7}
     seen = appliance.post(token, CHAT, headers, messages=[echoed], **fields).json()
-    assert seen["body"].keys() == {"model", "messages", "seed", "cache_salt", "vllm_xargs"}
+    engines_own = "cache_salt", "vllm_xargs", "request_id"
+    assert seen["body"].keys() == {"model", "messages", "seed", *engines_own}
+    assert seen["body"]["request_id"] != "1"
     assert seen["body"]["messages"] == [{"role": "assistant", "content": "x"}]
     assert not seen["headers"].keys() & {*headers, "authorization"}
 

@@ -126,9 +126,9 @@ def stating(reason, **changes):
     return attack
 
 
-def mode_not_named(case):
-    case.policy.write_text(policy_text().replace('cache_modes = ["rotated"]', ""))
-    return "cache mode: expected sealed, found rotated", lambda: no_policy_checks(case)
+def other_mode(case):
+    case.policy.write_text('cache_modes = ["rotated"]\n' + policy_text())
+    return "cache mode: expected rotated, found sealed", lambda: no_policy_checks(case)
 
 
 def other_settings(case):
@@ -190,8 +190,8 @@ ATTACKS = {
     "other image": guest_with(snp.MEASUREMENT, 7, "image: expected"),
     "other model": stating("model: expected", model=MODEL.replace("11", "12")),
     "other operator": stating("operator: expected", operator=OPERATOR.replace("33", "34")),
-    "other mode": stating("cache mode: expected", cache_mode="sealed"),
-    "mode not named": mode_not_named,
+    "other mode": other_mode,
+    "mode not named": stating("cache mode: expected sealed, found rotated", cache_mode="rotated"),
     "other settings": other_settings,
     "roots not named": roots_not_named,
     "simulation not allowed": simulation_not_allowed,

@@ -20,7 +20,7 @@ def test_a_failed_onboarding_loses_neither_invite_nor_key(make_appliance, tmp_pa
     appliance = make_appliance().start()
     invite = appliance.invite("acme", "--plan", "gold")
     wrong = tmp_path / "wrong.toml"
-    wrong.write_text(appliance.policy.read_text().replace("rotated", "sealed"))
+    wrong.write_text(appliance.policy.read_text().replace("sealed", "rotated"))
 
     nobody = f"https://127.0.0.1:{free_port()}"
     assert "cannot reach" in appliance.run_onboard("acme", invite, url=nobody, status=1).stderr

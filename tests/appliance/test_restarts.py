@@ -8,22 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from keyturn.client.keyfile import KeyFile
 from keyturn.client.tenant import make_visit
 from keyturn.client.verification import attest, load_policy
-from keyturn.files import read_json
-from tests.support.appliance import Home, answers, eventually
-
-
-def second_copy(appliance, tmp_path):
-    shutil.copytree(appliance.tenants.path, tmp_path / "copy")
-    copy = Home(tmp_path / "copy")
-    copy.processes = appliance.tenants.processes  # stopped with the appliance
-    return copy
-
-
-def read_key(home):
-    return read_json(home.path / "tenants" / "acme.key", KeyFile)
+from tests.support.appliance import answers, eventually
 
 
 def test_a_restart_needs_a_release_and_a_new_gateway_does_not(make_appliance):
@@ -50,7 +37,7 @@ def test_a_captured_release_is_useless_after_a_restart(make_appliance, patches, 
     appliance = make_appliance(*patches).start()
     token = appliance.onboard("acme")
     attested = attest(appliance.url, load_policy(appliance.policy))
-    visit = make_visit(read_key(appliance.tenants), attested, True, None, time.time())
+    visit = make_visit(appliance.tenants.key_file("acme"), attested, True, None, time.time())
     assert appliance.http.post("/v1/tenant", content=visit.model_dump_json()).status_code == 200
 
     appliance.kill("engine")  # the gateway and its TLS key stay, which is the harder case
@@ -66,7 +53,7 @@ def test_restoring_the_state_revives_no_token(make_appliance, tmp_path, agent_wa
     """The control is a copy that never heard of the revocation: it does bring the token back."""
     appliance = make_appliance().start()
     revoked, good = appliance.onboard("acme"), appliance.tenants.token("acme")
-    copy, state = second_copy(appliance, tmp_path), appliance.home.path / "state"
+    copy, state = appliance.tenants.copy(tmp_path / "copy"), appliance.home.path / "state"
     shutil.copytree(state, tmp_path / "backup")
 
     def start_agent():
@@ -75,7 +62,9 @@ def test_restoring_the_state_revives_no_token(make_appliance, tmp_path, agent_wa
     agent = start_agent() if agent_was_running else None
     appliance.tenants.run("tenant", "revoke", "acme", revoked)
     if agent:
-        eventually(lambda: read_key(copy).record == read_key(appliance.tenants).record)
+        eventually(
+            lambda: copy.key_file("acme").record == appliance.tenants.key_file("acme").record
+        )
     appliance.stop()
     shutil.rmtree(state)
     shutil.copytree(tmp_path / "backup", state)
@@ -96,7 +85,7 @@ def test_a_crash_before_a_copy_has_heard_revives_no_token(
 ):
     appliance = make_appliance(*patches).start()
     revoked = appliance.onboard("acme")
-    copy = second_copy(appliance, tmp_path)
+    copy = appliance.tenants.copy(tmp_path / "copy")
     appliance.tenants.run("tenant", "revoke", "acme", revoked)
     appliance.restart()
     copy.run("tenant", "release", "acme")
@@ -106,7 +95,7 @@ def test_a_crash_before_a_copy_has_heard_revives_no_token(
 def test_revocations_made_apart_all_hold(make_appliance, tmp_path):
     appliance = make_appliance().start()
     tokens = [appliance.onboard("acme"), *(appliance.tenants.token("acme") for _ in range(3))]
-    copy = second_copy(appliance, tmp_path)
+    copy = appliance.tenants.copy(tmp_path / "copy")
     appliance.tenants.run("tenant", "revoke", "acme", tokens[0])
     appliance.stop()
     for token in tokens[1:3]:

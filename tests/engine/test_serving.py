@@ -139,6 +139,41 @@ def test_a_disconnect_frees_the_engine(real, stream):
     assert real.http.send(request(10, max_tokens=1)).status_code == 200
 
 
+def test_rotate_and_erase_under_load(real):
+    """The tenant's work would take minutes, so no answer after it comes unless vLLM aborts it."""
+    token, prompt, pool = real.onboard("turner"), "y" * 40, ThreadPoolExecutor()
+    endless = {"max_tokens": 4000, "n": 2, "prompt": ["a", "b"]}
+
+    def send(token, *route, stream=False, **fields):
+        request = real.request(token, *route, stream=stream, **fields)
+        request.extensions["timeout"]["read"] = 30
+        return real.http.send(request, stream=stream)
+
+    def neighbours_answer():
+        return send(real.token, max_tokens=60, temperature=0, logprobs=0).json()["choices"]
+
+    alone = neighbours_answer()
+    assert [cached(real, token, prompt) for _ in range(2)] == [0, 32]
+
+    # The tenant's stream runs. Its other request and the neighbour's wait in the queue.
+    running = send(token, stream=True, **endless)
+    waiting, neighbour = pool.submit(cached, real, token, prompt), pool.submit(neighbours_answer)
+    real.tenants.run("tenant", "rotate", "turner")
+    assert b'"code": "key_not_released"' in running.read().splitlines()[-2]
+    assert waiting.result() == 0 and neighbour.result() == alone
+    assert cached(real, token, prompt) == 32
+
+    # Now the neighbour's request runs, and the tenant's wait.
+    neighbour = pool.submit(neighbours_answer)
+    time.sleep(0.2)
+    waiting = [pool.submit(send, token, **endless), pool.submit(send, token, CHAT, n=2)]
+    real.tenants.run("tenant", "erase", "turner")
+    assert all("has erased its key" in request.result().text for request in waiting)
+    assert neighbour.result() == alone and send(real.token, max_tokens=1).status_code == 200
+    real.tenants.run("tenant", "release", "turner")
+    assert cached(real, token, prompt) == 0
+
+
 def test_vllms_own_routes_are_gone(real):
     (folder,) = real.temporary.iterdir()
     body = b'{"model": "tiny", "prompt": "a"}'
@@ -189,10 +224,12 @@ def test_a_failing_engine_logs_no_prompt_and_comes_back(real, fault):
 
 
 def test_control_with_the_defences_off(make_appliance, tiny_llama):
-    patches = "careless_libraries", "open_logs", "no_user_partitions"
+    patches = "careless_libraries", "open_logs", "no_user_partitions", "lasting_cache_salt"
     careless = make_appliance(*patches, model=tiny_llama).start()
     token = careless.onboard("acme")
     assert hits(careless) == [0, 32, 32, 32]
+    careless.tenants.run("tenant", "rotate", "acme")
+    assert cached(careless, token, "x" * 40) == 32
     stream = marked_stream(careless, token)
     (careless.folder / "raise").touch()
     with pytest.raises(openai.APIError):

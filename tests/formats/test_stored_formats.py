@@ -6,7 +6,11 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from keyturn.client.keyfile import KeyFile
+from keyturn.files import read_json
+
 V1 = Path(__file__).parent / "v1"
+V1_1 = Path(__file__).parent / "v1.1"  # records have generations
 
 
 def test_version_1(make_appliance):
@@ -14,6 +18,7 @@ def test_version_1(make_appliance):
     home, tenants = appliance.home.path, appliance.tenants
     for name in ("operator.key", "appliance.toml", "simulator.json"):
         shutil.copy(V1 / name, home)
+    appliance.set_cache_mode("rotated")  # the one mode that this policy names
     shutil.copytree(appliance.model, home / "m")
     (home / "state").mkdir()
     with closing(sqlite3.connect(home / "state" / "appliance.db")) as database:
@@ -25,8 +30,22 @@ def test_version_1(make_appliance):
     tenants.run(
         "verify", V1 / "evidence.json", "--policy", V1 / "policy.toml", "--at", "2027-01-02"
     )
-    tenants.run("tenant", "release", "acme", "--url", appliance.url, "--policy", V1 / "policy.toml")
+    place = "--url", appliance.url, "--policy", V1 / "policy.toml"
+    tenants.run("tenant", "release", "acme", *place)
     outcomes = [appliance.outcome(tokens[name]) for name in ("good", "revoked", "ann")]
     assert outcomes == ["ok", "invalid_api_key", "invalid_api_key"]
     assert "has been used" in appliance.run_onboard("new", tokens["invite"], status=1).stderr
     assert appliance.outcome(appliance.onboard("new")) == "ok"
+
+    shutil.copy(V1_1 / "acme.key", tenants.path / "tenants")  # the same tenant, rotated and erased
+    status = tenants.json("tenant", "status", "acme", *place)
+    assert (status["generation"], status["erased"], status["released"]) == (2, True, False)
+    tenants.run("tenant", "release", "acme", *place)
+    assert [appliance.outcome(tokens[name]) for name in ("good", "revoked", "ann")] == outcomes
+
+
+def test_a_stored_record_signs_to_the_same_text():
+    """Otherwise two copies of a key file would keep replacing each other's record."""
+    for folder in (V1, V1_1):
+        key_file = read_json(folder / "acme.key", KeyFile)
+        assert key_file.with_record(key_file.current_record) == key_file

@@ -45,7 +45,7 @@ def test_errors_name_their_cause(load, text, cause):
 
 def test_no_policy_accepts_an_unprotected_cache(load):
     with pytest.raises(InputError, match="cache_modes"):
-        load(policy_text().replace("rotated", "off"))
+        load('cache_modes = ["off"]\n' + policy_text())
 
 
 def test_a_policy_as_people_save_it(load):

@@ -1,6 +1,7 @@
 """Visits as the engine judges them, whatever the gateway lets through."""
 
 import asyncio
+from itertools import permutations
 
 import pytest
 
@@ -17,13 +18,22 @@ from tests.support.impostor import statement
 
 class Engine:
     def __init__(self):
-        self.loaded = {}
-        self.keyring = Keyring(self.load_key)
+        self.loaded, self.log = {}, []
+        self.keyring = Keyring(self)
         text = statement(release_key=self.keyring.release_key.public)
         self.attested = Attested(Statement.model_validate_json(text), text)
 
     async def load_key(self, handle, key):
+        await asyncio.sleep(0)
         self.loaded[handle] = key
+
+    async def abort(self, request_ids):
+        self.log.append(request_ids)
+
+    async def drop_key(self, handle):
+        await asyncio.sleep(0)
+        self.log.append("dropped")
+        del self.loaded[handle]
 
     def visit(self, key_file, release=True, now=0.0):
         return make_visit(key_file, self.attested, release, None, now)
@@ -37,7 +47,10 @@ class Engine:
         return "ok"
 
     def admit(self, key_file):
-        return self.keyring.admit(key_file.tenant_id, "", record_digest(key_file.record))
+        return self.keyring.admit(key_file.tenant_id, "", record_digest(key_file.record))[1]
+
+    def key(self, key_file):
+        return self.keyring.admit(key_file.tenant_id, "", record_digest(key_file.record))[0]
 
 
 def tenant():
@@ -133,3 +146,84 @@ def test_a_tenant_has_one_set_of_keys():
         engine.receive(engine.visit(a.model_copy(update={"keys": tenant().keys}))) == "keys_differ"
     )
     assert len(engine.loaded) == 1
+
+
+def test_copies_with_cache_keys_of_their_own_share_a_working_key():
+    a, engine = tenant(), Engine()
+    rotated = a.rotated()
+    copy = a.with_record(rotated.current_record)
+    assert len({a.keys.cache_key, rotated.keys.cache_key, copy.keys.cache_key}) == 3
+    engine.receive(engine.visit(rotated))
+    before = engine.admit(rotated)
+    assert engine.receive(engine.visit(copy)) == "ok" and engine.admit(copy) == before
+
+
+def test_a_generation_has_a_new_working_key_even_from_the_same_cache_key():
+    a, engine = tenant(), Engine()
+    engine.receive(engine.visit(a))
+    old, same_keys = engine.loaded.copy(), a.rotated().model_copy(update={"keys": a.keys})
+    assert engine.receive(engine.visit(same_keys)) == "ok"
+    assert len(engine.loaded) == 1 and len({*old.values(), *engine.loaded.values()}) == 2
+
+
+def test_a_rotation_comes_with_keys_and_an_erasure_without():
+    a, engine = tenant(), Engine()
+    engine.receive(engine.visit(a))
+    before, erased = engine.admit(a), a.erased()
+    assert engine.receive(engine.visit(a.rotated(), release=False)) == "keys_needed"
+    assert engine.receive(engine.visit(erased)) == "tenant_erased"
+    assert engine.admit(a) == before
+    assert engine.receive(engine.visit(erased, release=False)) == "ok"
+    for stale in (a, a.rotated().rotated(), revoking(a, "1", "2")):
+        assert engine.receive(engine.visit(stale)) == "stale_record"
+    assert not engine.loaded
+    assert engine.receive(engine.visit(erased.revived())) == "ok" and engine.loaded
+
+
+def test_requests_are_cancelled_then_aborted_and_only_then_is_the_key_dropped():
+    a, engine = tenant(), Engine()
+    engine.receive(engine.visit(a))
+    key = engine.key(a)
+
+    async def work():
+        try:
+            await asyncio.sleep(3600)
+        except asyncio.CancelledError:  # vLLM swallows it too
+            engine.log.append("cancelled")
+
+    async def erase_under_load():
+        request = asyncio.create_task(key.run("running", work))
+        for _ in range(2):
+            await asyncio.sleep(0)
+        await engine.keyring.receive(engine.visit(a.erased(), release=False))
+        return await asyncio.gather(request, key.run("late", work), return_exceptions=True)
+
+    assert [error.code for error in asyncio.run(erase_under_load())] == ["stale_record"] * 2
+    assert engine.log == ["cancelled", {"running"}, "dropped"]
+
+
+def test_a_key_that_the_worker_failed_to_drop_is_dropped_by_the_next_visit(monkeypatch):
+    a, engine = tenant(), Engine()
+    engine.receive(engine.visit(a))
+    erasure = engine.visit(a.erased(), release=False)
+    with monkeypatch.context() as broken, pytest.raises(TypeError):
+        broken.setattr(engine, "drop_key", None)
+        engine.receive(erasure)
+    assert engine.loaded and not engine.keyring.standing(a.tenant_id).released
+    assert engine.receive(erasure) == "ok" and not engine.loaded
+
+
+@pytest.mark.parametrize("erasing", [False, True])
+def test_visits_that_overlap_leave_the_newest_generations_key_alone(erasing):
+    a = tenant()
+    b = a.rotated()
+    last = b.erased() if erasing else b.rotated()
+
+    async def all_at_once(engine, copies):
+        visits = [engine.visit(copy, not copy.current_record.erased) for copy in copies]
+        await asyncio.gather(*map(engine.keyring.receive, visits), return_exceptions=True)
+
+    for copies in permutations([a, b, b, last]):
+        asyncio.run(all_at_once(engine := Engine(), copies))
+        assert engine.keyring.standing(a.tenant_id).record == last.record
+        assert list(engine.loaded) == ([] if erasing else [engine.key(last).handle])

@@ -1,9 +1,9 @@
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keyturn.client import tokens
 from keyturn.client.keyfile import KeyFile, KeyStore
-from keyturn.protocol.record import Record, Revocations
+from keyturn.protocol.record import MAX_LINEAGE, Record, Revocations
 from keyturn.protocol.tokens import Token
 
 USERS = ["a" * 32, "b" * 32]
@@ -40,6 +40,47 @@ def test_copies_of_a_record_never_lose_or_invent_a_revocation(steps):
         assert revoked(records[i].revocations) == known[i]
         for j in range(3):
             assert not records[i].may_replace(records[j]) or known[i] >= known[j]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(copies, st.booleans() | revocations | copies), max_size=30))
+def test_copies_of_a_record_never_miss_or_undo_a_rotation_or_an_erasure(steps):
+    """A boolean step starts a generation, erased or not. `known` is the ones a copy has seen."""
+    records, known = [Record(number=1, releaser=bytes(32))] * 3, [frozenset()] * 3
+    for now, (i, step) in enumerate(steps):
+        before = records[i]
+        if isinstance(step, bool):
+            records[i], known[i] = before.next_generation(erased=step), known[i] | {now}
+            assert records[i].generation > before.generation and records[i].erased == step
+        elif isinstance(step, Revocations):
+            records[i] = before.revoking(step)
+        else:
+            other, mine, theirs = records[step], known[i], known[step]
+            records[i], known[i] = before.reconciled(other), mine | theirs
+            assert records[i].may_replace(other)
+            if mine >= theirs or theirs >= mine:
+                ahead = before if mine >= theirs else other
+                assert (records[i].generation, records[i].erased) == (
+                    ahead.generation,
+                    ahead.erased,
+                )
+            else:
+                known[i] |= {now}
+                assert records[i].generation > max(before.generation, other.generation)
+                assert records[i].erased == (before.erased or other.erased)
+        assert records[i].may_replace(before) and records[i].generation >= before.generation
+        for j in range(3):
+            assert not records[i].may_replace(records[j]) or known[i] >= known[j]
+
+
+def test_a_copy_too_far_behind_to_be_recognised_costs_one_more_generation():
+    behind = ahead = Record(number=1, releaser=bytes(32)).next_generation(erased=False)
+    for _ in range(MAX_LINEAGE):
+        assert behind.reconciled(ahead) == ahead
+        ahead = ahead.next_generation(erased=False)
+    merged = behind.reconciled(ahead)
+    assert merged.may_replace(behind) and merged.may_replace(ahead)
+    assert (merged.generation, len(merged.lineage)) == (ahead.generation + 1, MAX_LINEAGE)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from([None, "ann", "bob"]), times)))

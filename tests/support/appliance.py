@@ -17,6 +17,8 @@ import httpx2
 import openai
 
 import keyturn
+from keyturn.client.keyfile import KeyFile
+from keyturn.files import read_json
 from keyturn_attestation.simulator import Simulator
 
 HOOKS = Path(__file__).parent / "hooks"
@@ -75,6 +77,15 @@ class Home:
     def token(self, name, *options):
         return self.run("tenant", "token", name, *options).stdout.strip()
 
+    def key_file(self, name):
+        return read_json(self.path / "tenants" / f"{name}.key", KeyFile)
+
+    def copy(self, path):
+        """Another machine with the same files. Its processes are stopped with this one's."""
+        other = Home(shutil.copytree(self.path, path))
+        other.processes = self.processes
+        return other
+
     def spawn(self, *arguments, log, **environment):
         with log.open("ab") as output:
             process = subprocess.Popen(
@@ -105,6 +116,10 @@ class Appliance:
         with (self.home.path / "appliance.toml").open("a") as settings:
             settings.write(engine_settings)
         (self.home.path / "simulator.json").write_text(simulator().model_dump_json())
+
+    def set_cache_mode(self, mode):
+        settings = self.home.path / "appliance.toml"
+        settings.write_text(f'cache_mode = "{mode}"\n{settings.read_text()}')
 
     def launch(self):
         self.process = self.home.spawn(

@@ -21,7 +21,6 @@ def policy_text(with_roots=True):
     pins = f"""images = ["{MEASUREMENT.hex()}"]
 models = ["{MODEL}"]
 operators = ["{OPERATOR}"]
-cache_modes = ["rotated"]
 """
     simulated = f"""[simulated]
 amd_roots = {list(roots.amd)}
@@ -37,7 +36,7 @@ def statement(**changes):
         "model": MODEL,
         "model_name": "m",
         "settings": f"sha256:{'4' * 64}",
-        "cache_mode": "rotated",
+        "cache_mode": "sealed",
         "sharing": Sharing(),
         "operator": OPERATOR,
     }

@@ -73,6 +73,25 @@ def no_user_partitions(process, scratch):
         keyring.request_fields = lambda handle, user: fields(handle, "")
 
 
+def lasting_cache_salt(process, scratch):
+    if process == "engine":
+        from keyturn.engine import keyring
+
+        fields = keyring.request_fields
+
+        def without_handle(handle, user):
+            return fields(handle, user) | {"cache_salt": fields("", user)["cache_salt"]}
+
+        keyring.request_fields = without_handle
+
+
+def requests_outlive_keys(process, scratch):
+    if process == "engine":
+        from keyturn.engine.working_key import WorkingKey
+
+        WorkingKey.withdraw = lambda key: key.core.drop_key(key.handle)
+
+
 def _in_gateway_worker(process, change):
     """The gateway's modules must be imported after gevent's patching, so this waits for it."""
     if process == "gateway":

@@ -5,6 +5,7 @@ The prompt picks the script. Every answer reports what reached the engine.
 
 import asyncio
 import json
+from contextlib import contextmanager
 
 import uvicorn
 from fastapi import FastAPI
@@ -13,32 +14,58 @@ from pydantic import BaseModel, ConfigDict
 
 from keyturn import logs
 from keyturn.engine import routes
-from keyturn.engine.keyring import Keyring
+from keyturn.engine.keyring import KEY_ARGUMENT, Keyring
 
 SECRET = "another tenant's prompt"
-running = set()
+running = set()  # request ids
+keys = set()  # handles
+
+
+class Core:
+    async def load_key(self, handle, key):
+        keys.add(handle)
+
+    async def abort(self, request_ids):
+        running.difference_update(request_ids)
+
+    async def drop_key(self, handle):
+        keys.discard(handle)
 
 
 class Anything(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
-def event(finish_reason=None):
-    choice = {"index": 0, "delta": {"content": "x"}, "text": "x", "finish_reason": finish_reason}
+def event(finish_reason=None, text="x"):
+    choice = {"index": 0, "delta": {"content": text}, "text": text, "finish_reason": finish_reason}
     return f"data: {json.dumps({'choices': [choice]})}\n\n"
 
 
-async def stream(script, length):
-    running.add(task := asyncio.current_task())
+@contextmanager
+def counted(body):
+    running.add(body["request_id"])
     try:
-        for _ in range(length):
+        yield
+    finally:
+        running.discard(body["request_id"])
+
+
+async def wait_if_told(script, body):
+    """`queued HANDLE` waits for ever under that key, and under no other."""
+    if script in ("silent", f"queued {body['vllm_xargs'][KEY_ARGUMENT]}"):
+        await asyncio.sleep(3600)
+
+
+async def stream(script, body):
+    with counted(body):
+        for _ in range(body.get("max_tokens", 3)):
             yield event()
         await asyncio.sleep(0.05 * (script in ("cut", "unfinished", "error", "abort")))
-        while script == "endless":
-            yield event()
+        while script in ("endless", "flood"):
+            text = "x" if body["vllm_xargs"][KEY_ARGUMENT] in keys else "?"
+            yield event(text=text * (1 << 20 if script == "flood" else 1))
             await asyncio.sleep(0.01)
-        if script == "silent":
-            await asyncio.sleep(3600)
+        await wait_if_told(script, body)
         if script == "refused":
             yield f"data: {json.dumps({'error': {'message': 'no', 'code': 400, 'param': 'a'}})}\n\n"
         if script == "error":
@@ -47,36 +74,31 @@ async def stream(script, length):
             yield event("abort" if script == "abort" else "stop")
         if script != "cut":
             yield "data: [DONE]\n\n"
-    finally:
-        running.discard(task)
 
 
 async def generate(parsed, request):
     body = parsed.model_dump()
     script = body["messages"][-1]["content"] if "messages" in body else body["prompt"][0]
     if body.get("stream"):
-        return StreamingResponse(stream(script, body.get("max_tokens", 3)))
+        return StreamingResponse(stream(script, body))
     if script == "error":
         return JSONResponse({"error": {"message": SECRET, "code": 500, "param": None}}, 500)
-    if script == "silent":
-        running.add(request)
-        await request.receive()
-        running.discard(request)
+    with counted(body):
+        await wait_if_told(script, body)
     if script == "slow":
         await asyncio.sleep(5)
     choice = {"index": 0, "message": {"role": "assistant", "content": "x"}, "finish_reason": "stop"}
-    seen = {"body": body, "headers": dict(request.headers)} if script != "quiet" else {}
-    return JSONResponse({"choices": [choice], "running": len(running), **seen})
+    answer = {"choices": [choice], "running": len(running)}
+    if script != "quiet":
+        answer |= {"body": body, "headers": dict(request.headers), "keys": list(keys)}
+    return JSONResponse(answer)
 
 
 def serve(runtime):
-    async def load_key(handle, key):
-        pass
-
     app = FastAPI()
     paths = ("/v1/chat/completions", "/v1/completions")
     routes.attach(app, dict.fromkeys(paths, (Anything, generate)))
-    app.state.keyring, app.state.is_healthy = Keyring(load_key), lambda: True
+    app.state.keyring, app.state.is_healthy = Keyring(Core()), lambda: True
     logs.withhold_content("engine")
     uvicorn.run(
         app,
