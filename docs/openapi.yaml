@@ -38,10 +38,13 @@ paths:
         default: {$ref: "#/components/responses/Error"}
   /v1/tenant:
     post:
-      summary: A tenant's visit, which onboards, releases, revokes or asks for status
+      summary: A tenant's visit, which onboards, releases, revokes, rotates, erases or asks for status
       description: >-
         409 `stale_statement` asks the client to verify again. 409 `stale_record` carries the newer
-        record, which the client merges with its own. docs/architecture.md has the signed formats.
+        record, which the client merges with its own. A record of a new generation ends the tenant's
+        requests and drops its key before the answer. While the engine holds a key, such a record
+        must be erased or come with sealed keys, or it gets 409 `keys_needed`. Keys under an erased
+        record get 409 `tenant_erased`. docs/architecture.md has the signed formats.
       security: []
       requestBody:
         required: true
@@ -111,7 +114,9 @@ components:
     token: {type: http, scheme: bearer, bearerFormat: JWT}
   responses:
     Generation:
-      description: As OpenAI's. A stream that fails ends with an error event in place of `[DONE]`.
+      description: >-
+        As OpenAI's. A stream that fails ends with an error event in place of `[DONE]`. Its code is
+        `key_not_released` if the tenant has rotated or erased its key.
       content:
         application/json:
           schema: {type: object}

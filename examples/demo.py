@@ -1,4 +1,4 @@
-"""The whole story on a simulated appliance: verify, onboard two tenants, chat, stop.
+"""The whole story on a simulated appliance: verify, onboard, chat, rotate, erase, stop.
 
 Usage: python examples/demo.py [MODEL_NAME_OR_FOLDER]
 """
@@ -47,13 +47,18 @@ def wait_until_healthy(url: str, appliance: subprocess.Popen[bytes]) -> None:
     sys.exit("the appliance did not start")
 
 
-def chat(name: str, url: str, policy: str) -> int:
-    """Stream an answer, and return how many of the prompt's tokens came from the cache."""
-    with openai.OpenAI(
+def connect(name: str, url: str, policy: str) -> openai.OpenAI:
+    return openai.OpenAI(
         base_url=f"{url}/v1",
         api_key=run("tenant", "token", name),
         http_client=keyturn.http_client(url, policy=policy),
-    ) as client:
+        max_retries=0,
+    )
+
+
+def chat(name: str, url: str, policy: str) -> int:
+    """Stream an answer, and return how many of the prompt's tokens came from the cache."""
+    with connect(name, url, policy) as client:
         stream = client.chat.completions.create(
             model=client.models.list().data[0].id,
             messages=MESSAGES,
@@ -72,6 +77,21 @@ def chat(name: str, url: str, policy: str) -> int:
     return cached
 
 
+def probe(name: str, url: str, policy: str) -> str:
+    """Send the same prompt for one token: `hit`, `miss`, or the error's code."""
+    with connect(name, url, policy) as client:
+        try:
+            usage = client.chat.completions.create(
+                model=client.models.list().data[0].id, messages=MESSAGES, max_tokens=1
+            ).usage
+            assert usage and usage.prompt_tokens_details
+            outcome = "hit" if usage.prompt_tokens_details.cached_tokens else "miss"
+        except openai.APIStatusError as error:
+            outcome = str(error.code)
+    print(f"{name} sends the prompt again: {outcome}")
+    return outcome
+
+
 def story(url: str, policy: str) -> None:
     step("Verify its evidence")
     print(run("verify", url, "--policy", policy))
@@ -87,13 +107,20 @@ def story(url: str, policy: str) -> None:
     repeat = chat("acme", url, policy)
     step("globex sends the identical prompt, and gets no hit")
     other = chat("globex", url, policy)
-    if first or other or not repeat:
+
+    step("acme rotates its key, and its old blocks no longer hit")
+    print(run("tenant", "rotate", "acme"))
+    later = [probe("acme", url, policy)]
+    step("acme erases its key and cache, and globex keeps its own")
+    print(run("tenant", "erase", "acme"))
+    later += [probe(name, url, policy) for name in ("acme", "globex")]
+    if first or other or not repeat or later != ["miss", "key_not_released", "hit"]:
         sys.exit("the cache did not behave as promised")
 
 
 def main(model: list[str]) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
     url = f"https://127.0.0.1:{port}"
 
     with tempfile.TemporaryDirectory(prefix="keyturn-demo-") as home:
