@@ -19,10 +19,10 @@ def careless_libraries(process, scratch):
         return
     from starlette.requests import Request
 
-    from keyturn.engine.key_table import KeyTable
-    from keyturn_kernels import reference
+    from keyturn.engine.request_keys import RequestKeys
+    from keyturn_kernels.attention import Attention
 
-    prompts, read_json, assign, attend = [], Request.json, KeyTable.assign, reference.attend
+    prompts, read_json, assign, attend = [], Request.json, RequestKeys.assign, Attention.decode
 
     def spill(text):
         print(text, flush=True)
@@ -44,7 +44,8 @@ def careless_libraries(process, scratch):
             raise RuntimeError(f"cannot attend to {prompts}")
         return attend(*args)
 
-    Request.json, KeyTable.assign, reference.attend = spilling_json, spilling_assign, failing_attend
+    Request.json, RequestKeys.assign = spilling_json, spilling_assign
+    Attention.decode = failing_attend
 
 
 def open_logs(process, scratch):
@@ -90,6 +91,19 @@ def requests_outlive_keys(process, scratch):
         from keyturn.engine.working_key import WorkingKey
 
         WorkingKey.withdraw = lambda key: key.core.drop_key(key.handle)
+
+
+def repeated_nonces(process, scratch):
+    """Nonces differ within a prompt, but each prompt gets the same ones."""
+    from keyturn_kernels.attention import Attention
+
+    write = Attention.write
+
+    def from_zero(attention, *args):
+        attention.cache.keys.counter.zero_()
+        write(attention, *args)
+
+    Attention.write = from_zero
 
 
 def _in_gateway_worker(process, change):
