@@ -14,6 +14,7 @@ os.environ.update(
     KEYTURN_ALLOW_SIMULATED="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     DO_NOT_TRACK="1",
+    TRITON_INTERPRET="1",  # `make test-gpu` leaves this file out
     no_proxy="127.0.0.1",
 )
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

@@ -2,20 +2,28 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from keyturn_attestation.claims import Document
+from keyturn_attestation.claims import CacheMode, Document
 from keyturn_policies.release import Operator
 
 
 class EngineSettings(Document):
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    device: Literal["cpu", "cuda"] = "cpu"
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    cache_dtype: Literal["auto", "fp8"] = "auto"
     max_context: int | None = Field(default=None, ge=16)
     max_sequences: int = Field(default=32, ge=1, le=1024)
     max_batch_tokens: int = Field(default=1024, ge=16, le=1 << 20)
     cache_mib: int = Field(default=1024, ge=1)
+
+    @model_validator(mode="after")
+    def _check_dtype(self) -> Self:
+        if self.device == "cuda" and self.dtype == "float32":
+            raise ValueError('on device "cuda", set dtype to "bfloat16" or "float16"')
+        return self
 
 
 class Settings(Document):
@@ -25,7 +33,7 @@ class Settings(Document):
     name: str | None = Field(default=None, min_length=1)
     operator: Operator
     port: int = Field(default=8443, ge=0, le=65535)
-    cache_mode: Literal["rotated"] = "rotated"
+    cache_mode: CacheMode = "sealed"
     engine: EngineSettings = EngineSettings()
 
     @property
@@ -51,7 +59,9 @@ operator = "{operator}"
 port = {defaults.port}
 
 [engine]
-# dtype = "{defaults.engine.dtype}"
+# device = "{defaults.engine.device}"  # or "cuda"
+# dtype = "{defaults.engine.dtype}"  # or "bfloat16" or "float16", as a GPU needs
+# cache_dtype = "{defaults.engine.cache_dtype}"  # or "fp8"
 # max_context = 4096  # default: the model's limit, or as much as the cache holds
 # max_sequences = {defaults.engine.max_sequences}
 # max_batch_tokens = {defaults.engine.max_batch_tokens}

@@ -1,7 +1,7 @@
 import sys
 from pathlib import Path
 
-from keyturn.engine.architectures import check_architecture
+from keyturn.engine.architectures import backend_for
 from keyturn.engine.launch import serve
 from keyturn.errors import KeyturnError
 from keyturn.runtime import Runtime
@@ -9,7 +9,7 @@ from keyturn.runtime import Runtime
 if __name__ == "__main__":  # vLLM's child process imports this module again
     runtime = Runtime(Path(sys.argv[1]))
     try:
-        check_architecture(runtime.model)
+        backend_for(runtime.model)  # a refusal comes at once, before vLLM is imported
     except KeyturnError as error:
         sys.exit(f"engine: {error}")
     serve(runtime)

@@ -1,78 +1,49 @@
-"""The attention backend: every row of the cache is stored under its tenant's rotation."""
+"""The attention backend: the only code that touches the cache, on CUDA and on the CPU alike."""
 
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import (
-    AttentionBackend,
-    AttentionImpl,
-    AttentionMetadataBuilder,
-    CommonAttentionMetadata,
-)
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
+from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from keyturn.engine.key_table import KeyTable
-from keyturn_kernels import reference
+from keyturn.engine.launch import MODE_OPTION
+from keyturn.engine.request_keys import RequestKeys
+from keyturn.engine.step import Step, StepBuilder
+from keyturn_kernels.attention import Attention
+from keyturn_kernels.interface import Batch, Cache, Kernels
+from keyturn_kernels.layout import Layout
 
 
 class Backend(AttentionBackend):
-    supported_dtypes: ClassVar = [torch.float32, torch.bfloat16]
-    supported_kv_cache_dtypes: ClassVar = ["auto"]
+    supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "fp8"]
 
     @staticmethod
     def get_name() -> str:
-        return "CUSTOM"
+        return "KEYTURN"
 
     @staticmethod
-    def get_impl_cls() -> type["Attention"]:
-        return Attention
+    def get_impl_cls() -> type["Layer"]:
+        return Layer
 
     @staticmethod
-    def get_builder_cls() -> type["StepBuilder"]:
+    def get_builder_cls() -> type[StepBuilder]:
         return StepBuilder
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
 
-
-@dataclass(frozen=True)
-class Step:
-    """What all layers share in one forward pass."""
-
-    sequences: list[reference.Sequence]
-    slots: Tensor  # for each token, its place in the cache
-    requests: Tensor  # for each token, its row of the key table
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)  # a layer's pages are contiguous
 
 
-class StepBuilder(AttentionMetadataBuilder):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in the base class
-        super().__init__(*args, **kwargs)
-
-    def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
-    ) -> Step:
-        batch = common_attn_metadata
-        count = len(batch.req_idx)
-        starts = batch.query_start_loc_cpu[: count + 1]
-        bounds = starts.tolist()
-        sequences = [
-            reference.Sequence(slice(bounds[i], bounds[i + 1]), length, batch.block_table_tensor[i])
-            for i, length in enumerate(batch.seq_lens[:count].tolist())
-        ]
-        requests = torch.tensor(batch.req_idx, dtype=torch.long).repeat_interleave(starts.diff())
-        return Step(sequences, batch.slot_mapping[: bounds[-1]], requests.to(self.device))
-
-
-class Attention(AttentionImpl):
-    # Set by the model runner once the model is loaded.
-    key_table: KeyTable
-    layer_index: int
-
+class Layer(AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -85,31 +56,107 @@ class Attention(AttentionImpl):
         logits_soft_cap: float | None,
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
+        **latent: Any,
     ) -> None:
         if alibi_slopes or logits_soft_cap or kv_sharing_target_layer_name:
             raise NotImplementedError("ALiBi, soft caps and shared cache layers are not served")
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.scale, self.window, self.kv_cache_dtype = scale, sliding_window, kv_cache_dtype
+        config, sizes = get_current_vllm_config(), (head_size, head_size)
+        if latent:
+            sizes = latent["kv_lora_rank"], latent["qk_rope_head_dim"]
+        self.layout = Layout(
+            sizes,
+            torch.float8_e4m3fn if kv_cache_dtype == "fp8" else config.model_config.dtype,
+            config.additional_config[MODE_OPTION],
+            bool(latent),
+            config.cache_config.block_size,
+        )
+
+    def attach(self, layer: Any, index: int, keys: RequestKeys, kernels: Kernels) -> None:
+        """The model runner calls this once the model is loaded."""
+        self.index, self.keys, self.kernels = index, keys, kernels
+
+    def cache(self, kv_cache: Tensor) -> Cache:
+        pages = kv_cache.view(torch.uint8).view(-1, self.num_kv_heads, self.layout.page_bytes)
+        return Cache(pages, self.layout, self.keys.table, self.index)
 
     def forward(
         self,
-        layer: torch.nn.Module,
+        layer: Any,
         query: Tensor,
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
         attn_metadata: Step | None,
         output: Tensor,
-        output_scale: Tensor | None = None,
-        output_block_scale: Tensor | None = None,
+        **quantised_output: None,
     ) -> Tensor:
-        if (step := attn_metadata) is None:
+        if attn_metadata is None:  # vLLM is measuring memory
             return output.zero_()
-        real = slice(len(step.slots))
-        signs = self.key_table.signs[self.layer_index, step.requests]
-        # All writes come first: a request can hit blocks that another fills in this same step.
-        reference.write(kv_cache, key[real], value[real], step.slots, signs)
-        output[real] = reference.attend(
-            kv_cache, query[real], step.sequences, signs, self.scale, self.window
-        )
+        attention = Attention(self.kernels, self.cache(kv_cache), self.scale, self.window)
+        first, second = (x.view(len(x), self.num_kv_heads, -1) for x in (key, value))
+        for tokens, batch in attn_metadata.batches:
+            attention.write(batch, first[tokens], second[tokens])
+        for tokens, batch in attn_metadata.batches:
+            inputs = query[tokens], first[tokens], second[tokens]
+            result = self._attend(layer, attention, batch, *inputs)
+            output[tokens].view(result.shape).copy_(result)
         return output
+
+    def _attend(
+        self, layer: Any, attention: Attention, batch: Batch, queries: Tensor, *rows: Tensor
+    ) -> Tensor:
+        if batch.decoding:
+            return attention.decode(batch, queries)
+        return attention.prefill(batch, queries, *rows)
+
+
+class LatentBackend(Backend):
+    """vLLM wants a backend of its own for latent attention (MLA)."""
+
+    @staticmethod
+    def get_name() -> str:
+        return "KEYTURN_LATENT"
+
+    @staticmethod
+    def get_impl_cls() -> type["Layer"]:
+        return LatentLayer
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+
+class LatentLayer(Layer):
+    def attach(self, layer: Any, index: int, keys: RequestKeys, kernels: Kernels) -> None:
+        super().attach(layer, index, keys, kernels)
+        # vLLM's own gathers the cache into a plain workspace, and writes in an operation apart.
+        layer.forward_impl = partial(self.forward, layer)
+
+    def do_kv_cache_update(self, *arguments: Any) -> None:
+        """`forward` writes."""
+
+    def _attend(
+        self, layer: Any, attention: Attention, batch: Batch, queries: Tensor, *rows: Tensor
+    ) -> Tensor:
+        latents, positional = rows
+        ups = layer.W_UK_T.transpose(1, 2), layer.W_UV
+        if batch.decoding:
+            return attention.decode_latent(batch, queries, *ups)
+        return attention.prefill_latent(batch, queries, latents, positional, *ups)
+
+
+class NoPrefill(MLAPrefillBackend):
+    """vLLM's latent layer builds one of these, which `LatentLayer` never lets it call."""
+
+    supported_dtypes: ClassVar = Backend.supported_dtypes
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    def run_prefill_new_tokens(self, *arguments: Any, **options: Any) -> Tensor:
+        raise RuntimeError("vLLM's own prefill would bypass the protected cache")
+
+    run_prefill_context_chunk = run_prefill_new_tokens

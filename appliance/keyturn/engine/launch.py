@@ -5,13 +5,19 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from keyturn.engine.architectures import backend_for
 from keyturn.runtime import Runtime
 from keyturn.settings import EngineSettings
 
 BLOCK_SIZE = 16
+MODE_OPTION = "keyturn_cache_mode"
+DEVICE_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"worker_cls": "keyturn.engine.cpu.worker.CpuWorker", "enforce_eager": True},
+    "cuda": {"worker_cls": "keyturn.engine.worker.Worker"},
+}
 
 
-def prepare_environment(private_folder: Path) -> None:
+def prepare_environment(private_folder: Path, device: str) -> None:
     """Call before vLLM is imported."""
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         del os.environ[name]
@@ -22,31 +28,41 @@ def prepare_environment(private_folder: Path) -> None:
         TORCH_LOGS="-torch.utils.cpp_extension",  # it warns that there is no CUDA
         # vLLM's own sockets carry prompts and working keys.
         VLLM_RPC_BASE_PATH=str(private_folder),
-        VLLM_WORKER_MULTIPROC_METHOD="fork",  # saves importing vLLM a second time
         VLLM_HOST_IP="127.0.0.1",
         GLOO_SOCKET_IFNAME="lo",
         VLLM_NO_USAGE_STATS="1",
         DO_NOT_TRACK="1",
         HF_HUB_OFFLINE="1",
         HF_HUB_DISABLE_TELEMETRY="1",
-        # vLLM prepares each step's inputs with Triton kernels, which a CPU has to interpret.
-        KEYTURN_ENGINE_DEVICE="cpu",
-        TRITON_INTERPRET="1",
-        CUDA_VISIBLE_DEVICES="",
+        KEYTURN_ENGINE_DEVICE=device,
     )
+    if device == "cpu":
+        os.environ.update(
+            VLLM_WORKER_MULTIPROC_METHOD="fork",  # saves importing vLLM a second time
+            # vLLM prepares each step's inputs with Triton kernels, which a CPU has to interpret.
+            TRITON_INTERPRET="1",
+            CUDA_VISIBLE_DEVICES="",
+        )
+    else:
+        os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", TRITON_INTERPRET="0")
 
 
-def engine_options(model: Path, settings: EngineSettings) -> dict[str, Any]:
-    return {
+def engine_options(model: Path, settings: EngineSettings, mode: str) -> dict[str, Any]:
+    """`mode` is a cache mode, or for audits and benchmarks `off`."""
+    return DEVICE_OPTIONS[settings.device] | {
         "model": str(model),
         "model_impl": "vllm",
         "load_format": "safetensors",
         "trust_remote_code": False,
-        "attention_backend": "CUSTOM",
-        "enforce_eager": True,
+        "attention_backend": backend_for(model),
+        "attention_config": {"mla_prefill_backend": "CUSTOM"},
+        "additional_config": {MODE_OPTION: mode},
+        # No torch.compile: some of its fusions write the cache themselves, past the backend.
+        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         "enable_prefix_caching": True,
         "block_size": BLOCK_SIZE,
         "dtype": settings.dtype,
+        "kv_cache_dtype": settings.cache_dtype,
         "max_model_len": settings.max_context or -1,
         "max_num_seqs": min(settings.max_sequences, settings.max_batch_tokens),
         "max_num_batched_tokens": settings.max_batch_tokens,
@@ -59,7 +75,8 @@ def engine_options(model: Path, settings: EngineSettings) -> dict[str, Any]:
 
 
 def serve(runtime: Runtime) -> None:
-    prepare_environment(runtime.folder)
+    settings = runtime.settings()
+    prepare_environment(runtime.folder, settings.engine.device)
     warnings.simplefilter("ignore", FutureWarning)  # vLLM's, and nothing that an operator can mend
 
     import uvloop
@@ -69,9 +86,8 @@ def serve(runtime: Runtime) -> None:
     from vllm.logger import configure_logging_from_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    settings = runtime.settings()
     arguments = make_arg_parser(FlexibleArgumentParser()).parse_args([])
-    options = engine_options(runtime.model, settings.engine) | {
+    options = engine_options(runtime.model, settings.engine, settings.cache_mode) | {
         "uds": str(runtime.engine),
         "served_model_name": [settings.model_name],
         "enable_prompt_tokens_details": True,

@@ -21,10 +21,14 @@ def cpu_platform() -> str | None:
 
 def register_backend() -> None:
     from vllm.v1.attention.backends import registry
+    from vllm.v1.attention.backends.mla.prefill import registry as prefill
 
-    if "KEYTURN_ENGINE_DEVICE" in os.environ:
-        registry.register_backend(
-            registry.AttentionBackendEnum.CUSTOM, "keyturn.engine.backend.Backend"
+    registered = "KEYTURN" in registry.AttentionBackendEnum.__members__
+    if "KEYTURN_ENGINE_DEVICE" in os.environ and not registered:
+        registry.register_backend("KEYTURN", "keyturn.engine.backend.Backend")
+        registry.register_backend("KEYTURN_LATENT", "keyturn.engine.backend.LatentBackend")
+        prefill.register_mla_prefill_backend(
+            prefill.MLAPrefillBackendEnum.CUSTOM, "keyturn.engine.backend.NoPrefill"
         )
 
 

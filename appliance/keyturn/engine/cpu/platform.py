@@ -10,10 +10,7 @@ class CpuPlatform(Platform):
     device_name = device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
-
-    @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
-        vllm_config.parallel_config.worker_cls = "keyturn.engine.cpu.worker.CpuWorker"
+    simple_compile_backend = "eager"  # the default needs a C++ compiler at run time
 
     @classmethod
     def get_attn_backend_cls(

@@ -8,11 +8,17 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+import keyturn.engine.cpu.experts  # noqa: F401  (registers itself)
 from keyturn.engine.worker import Worker
+from keyturn_kernels.cpu import Cpu
+from keyturn_kernels.interface import Kernels
 
 
 class CpuWorker(Worker):
     """The same worker, less CUDA's allocator, memory profiling and graph capture."""
+
+    def kernels(self) -> Kernels:
+        return Cpu()
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
@@ -29,4 +35,5 @@ class CpuWorker(Worker):
         return int(self.cache_config.kv_cache_memory_bytes)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        self.model_runner._dummy_run(1)  # numba compiles now, and not under the first request
         return CompilationTimes(language_model=0.0, encoder=0.0)

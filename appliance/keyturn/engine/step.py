@@ -1,0 +1,74 @@
+"""From vLLM's description of a forward pass to the kernels' batches."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+
+from keyturn_kernels.interface import NO_KEY, Batch
+
+
+@dataclass(frozen=True)
+class Step:
+    """What all layers share: the decodes and the prefills, each with its share of the tokens."""
+
+    batches: list[tuple[slice, Batch]]
+    num_decode_tokens: int  # vLLM's latent layer reads this
+
+
+class StepBuilder(AttentionMetadataBuilder):
+    _cudagraph_support: ClassVar = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        layers = self.vllm_config.compilation_config.static_forward_context
+        self._keys = layers[self.layer_names[0]].impl.keys
+        self._key_rows = self._keys.table.words.new_empty(len(self._keys.table.words))
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> Step:
+        given = common_attn_metadata
+        count, starts = given.num_reqs, given.query_start_loc_cpu.tolist()
+        rows = self._keys.key_rows(given.req_idx.tolist())
+        rows += [NO_KEY] * (count - len(rows))  # a graph's padding
+        key_rows = self._key_rows[:count]
+        key_rows.copy_(torch.tensor(rows, dtype=torch.int32), non_blocking=True)
+
+        # vLLM puts decodes first. Graphs replay them, so their tensors must stay where they are.
+        chunks = [starts[i + 1] - starts[i] for i in range(count)]
+        decodes = next((i for i, chunk in enumerate(chunks) if chunk > 1), count)
+        batches = []
+        if decodes:
+            first = slice(decodes)
+            batch = Batch(
+                starts=given.query_start_loc[: decodes + 1],
+                lengths=given.seq_lens[first],
+                blocks=given.block_table_tensor[first],
+                key_rows=key_rows[first],
+                slots=given.slot_mapping[first],
+                longest_chunk=1,
+            )
+            batches.append((first, batch))
+        if decodes < count:
+            rest, tokens = slice(decodes, count), slice(starts[decodes], starts[count])
+            # Copies are aligned, where Triton would compile anew for a slice that is not.
+            batch = Batch(
+                starts=given.query_start_loc[decodes : count + 1] - tokens.start,
+                lengths=given.seq_lens[rest].clone(),
+                blocks=given.block_table_tensor[rest].clone(),
+                key_rows=key_rows[rest].clone(),
+                slots=given.slot_mapping[tokens].clone(),
+                longest_chunk=max(chunks),
+                has_context=given.seq_lens_cpu_upper_bound[rest].tolist() != chunks[rest],
+            )
+            batches.append((tokens, batch))
+        return Step(batches, decodes)

@@ -1,0 +1,138 @@
+"""Decode attention in numba. Rows are unsealed a page at a time, in the processor's own cache."""
+
+import numpy as np
+from numba import njit, prange
+
+from keyturn_kernels.cpu.rows import (
+    Floats,
+    Format,
+    Integers,
+    Pool,
+    Step,
+    compiled,
+    copy,
+    decode,
+    nonces_of,
+    rotate,
+    xor_keystream,
+)
+from keyturn_kernels.interface import NO_KEY
+
+SPLIT_ROWS = 256
+
+
+@compiled
+def plan(step: Step, kv_heads: int, window: int) -> Integers:
+    """A task is a sequence, a head, a key row, and a first and an end position."""
+    tasks = []
+    for sequence, own_key in enumerate(step.key_rows):
+        length, shared = int(step.lengths[sequence]), int(step.shared_lengths[sequence])
+        start = max(0, length - window) if window else 0
+        while own_key != NO_KEY and start < length:
+            end = min(start + SPLIT_ROWS, length, shared if start < shared else length)
+            key_row = np.int64(step.shared_key_rows[sequence] if start < shared else own_key)
+            for head in range(kv_heads):
+                tasks.extend([sequence, head, key_row, start, end])
+            start = end
+    return np.array(tasks).reshape(-1, 5)
+
+
+@njit(cache=True, parallel=True)
+def run(
+    tasks: Integers,
+    pool: Pool,
+    form: Format,
+    blocks: Integers,
+    queries: Floats,
+    outputs: Floats,
+    log_sums: Floats,
+    threads: int,
+) -> None:
+    for thread in prange(threads):  # tasks are dealt in turn, since their sizes come in runs
+        for i in range(np.int64(thread), len(tasks), threads):
+            _attend(tasks[i], pool, form, blocks, queries, outputs[i], log_sums[i])
+
+
+@compiled
+def merge(
+    tasks: Integers, outputs: Floats, log_sums: Floats, output: Floats, log_sum: Floats
+) -> None:
+    for i in range(len(tasks)):
+        sequence, head = tasks[i, 0], tasks[i, 1]
+        for member in range(outputs.shape[1]):
+            total = np.logaddexp(log_sum[sequence, head, member], log_sums[i, member])
+            log_sum[sequence, head, member] = total
+            share, merged = np.exp(log_sums[i, member] - total), output[sequence, head, member]
+            for d in range(len(merged)):
+                merged[d] += share * (outputs[i, member, d] - merged[d])
+
+
+@compiled
+def _attend(
+    task: Integers,
+    pool: Pool,
+    form: Format,
+    blocks: Integers,
+    all_queries: Floats,
+    output: Floats,
+    log_sum: Floats,
+) -> None:
+    """`all_queries` is `[sequences, kv_heads, group, key size]`, and scaled already."""
+    sequence, head, key_row, position, end = task[0], task[1], task[2], task[3], task[4]
+    queries, signs = all_queries[sequence, head].copy(), pool.signs[key_row]
+    group = len(queries)
+    if form.rotated:
+        for member in range(group):
+            rotate(queries[member, : form.first_size], signs, 0, False)
+            if queries.shape[1] > form.first_size:
+                rotate(queries[member, form.first_size :], signs, form.first_size, False)
+
+    top, total = np.full(group, -np.inf, np.float32), np.zeros(group, np.float32)
+    scores = np.empty(form.block_size, np.float32)
+    opened = np.empty((form.block_size, form.row_words), np.uint32)
+    while position < end:
+        block, offset = divmod(position, form.block_size)
+        count = min(form.block_size - offset, end - position)
+        position += count
+        page = pool.pages[blocks[sequence, block], head]
+        stored = page[offset * form.row_words : (offset + count) * form.row_words]
+        words = stored.reshape(count, form.row_words)
+        if form.sealed:
+            copy(stored, opened.ravel())
+            words, nonces = opened[:count], nonces_of(page, form)[offset : offset + count]
+            xor_keystream(words, nonces, pool.keys[key_row], pool.layer, form)
+        rows = decode(words, form)
+        for member in range(group):
+            _score(queries[member], rows, scores)
+            highest = max(top[member], scores[:count].max())
+            fade, top[member] = np.exp(top[member] - highest), highest
+            for row in range(count):
+                scores[row] = np.exp(scores[row] - highest)
+            total[member] = total[member] * fade + scores[:count].sum()
+            _accumulate(output[member], fade, scores, rows, np.uint64(form.value_start))
+
+    for member in range(group):
+        for d in range(form.value_size):
+            output[member, d] /= total[member]
+        log_sum[member] = top[member] + np.log(total[member])
+        if form.rotated:
+            rotate(output[member], signs, form.value_start, True)
+
+
+@compiled
+def _score(query: Floats, rows: Floats, scores: Floats) -> None:
+    for row in range(len(rows)):
+        score = np.float32(0)
+        for d in range(len(query)):
+            score += query[d] * rows[row, d]
+        scores[row] = score
+
+
+@compiled
+def _accumulate(output: Floats, fade: float, weights: Floats, rows: Floats, start: int) -> None:
+    for d in range(len(output)):
+        output[d] *= fade
+    for row in range(len(rows)):
+        weight = weights[row]
+        for d in range(len(output)):
+            output[d] += weight * rows[row, start + np.uint64(d)]

@@ -1,0 +1,87 @@
+"""Attention over cached rows, which are unsealed in registers and never stored plain.
+
+Three launches: rotate the queries; attend to each split of each context, under one key; merge the
+splits and rotate back. No grid depends on a length, so a CUDA graph can replay them.
+"""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from keyturn_kernels.gpu.arguments import pool_of, step_of, strided
+from keyturn_kernels.gpu.geometry import geometry_of
+from keyturn_kernels.gpu.queries import merge_splits, rotate_queries
+from keyturn_kernels.gpu.splits import Results, attend_splits
+from keyturn_kernels.gpu.tiling import Tiling
+from keyturn_kernels.interface import Batch, Cache, Partial
+
+
+def attend_cached(
+    cache: Cache, batch: Batch, queries: Tensor, scale: float, window: int | None, tiling: Tiling
+) -> Partial:
+    layout, (tokens, heads, _) = cache.layout, queries.shape
+    form = geometry_of(layout, cache.pages.shape[1])
+    pool, step, sequences = pool_of(cache), step_of(batch), len(batch.lengths)
+    shape = {"form": form, "heads": heads, "decoding": batch.decoding}
+    keys = 2 if batch.shared else 1
+    head_tile = min(next_power_of_2(heads), 1 if batch.decoding else 4)
+    by_heads = tokens, cdiv(heads, head_tile)
+
+    # FP8 widens to float16 in one instruction.
+    rotated, operand = queries, torch.float16 if form.itemsize == 1 else layout.dtype
+    if layout.rotated or operand != queries.dtype:
+        rotated = queries.new_empty(keys * tokens, heads, layout.key_size, dtype=operand)
+        rotate_queries[*by_heads, keys](
+            pool, step, sequences, strided(queries), rotated, head_tile, **shape, num_warps=1
+        )
+
+    group = heads // form.kv_heads
+    budget = tiling.budget(form.kv_heads * cdiv(tokens * group, sequences * tiling.queries))
+    most_splits = min(budget, 128, max(16, 16 * budget // sequences))
+    results = Results(
+        outputs=queries.new_empty(tokens, heads, keys, most_splits, layout.value_size),
+        log_sums=queries.new_empty(tokens, heads, keys, most_splits, dtype=torch.float32),
+        counts=batch.lengths.new_empty(keys, sequences),
+    )
+    query_tiles = cdiv(batch.longest_chunk * group, tiling.queries)
+    attend_splits[form.kv_heads * query_tiles, keys, budget + sequences - 1](
+        pool,
+        cache.layer,
+        step,
+        sequences,
+        batch.blocks,
+        batch.blocks.stride(0),
+        strided(rotated),
+        len(rotated) - tokens,
+        results,
+        budget,
+        most_splits,
+        scale,
+        window=window or 0,
+        keys=keys,
+        sequence_tile=max(256, next_power_of_2(sequences)),
+        query_tile=tiling.queries,
+        row_tile=tiling.rows,
+        **shape,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+
+    merged = Partial(
+        queries.new_empty(tokens, heads, layout.value_size),
+        results.log_sums.new_empty(tokens, heads),
+    )
+    merge_splits[by_heads](
+        pool,
+        step,
+        sequences,
+        results,
+        most_splits,
+        *merged,
+        keys=keys,
+        head_tile=head_tile,
+        split_tile=16 if batch.decoding else 1,
+        **shape,
+        num_warps=2,
+    )
+    return merged
