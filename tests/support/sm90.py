@@ -1,6 +1,6 @@
 """Compiles what the GPU kernels would launch on an H100, with no device. Prints one JSON line each.
 
-Run as `python -m tests.support.sm90 CASE...`, in a process that does not interpret Triton.
+Run as `python -m tests.support.sm90 [CASE...]`, in a process that does not interpret Triton.
 """
 
 import json
@@ -9,12 +9,15 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from keyturn_kernels.gpu import tiling
 from keyturn_kernels.layout import Layout
 from tests.support.kernels import BF16, FP8, FP16, Sequences
 
@@ -22,15 +25,14 @@ MOONLIGHT = {"sizes": (512, 64), "latent": True}
 CASES = {
     "latent-bf16": (Layout(dtype=BF16, **MOONLIGHT), (16, 1), {}),
     "latent-fp8": (Layout(dtype=FP8, **MOONLIGHT), (16, 1), {"shared": [16, 0]}),
-    "latent-off": (Layout(dtype=BF16, mode="off", **MOONLIGHT), (16, 1), {}),
-    "64-bf16": (Layout((64, 64), BF16), (9, 3), {}),
     "64-fp8": (Layout((64, 64), FP8), (9, 3), {}),
     "96-fp16": (Layout((96, 96), FP16), (32, 32), {"window": 2047}),
-    "128-bf16": (Layout((128, 128), BF16), (32, 8), {"shared": [16, 0]}),
-    "128-fp8": (Layout((128, 128), FP8), (32, 8), {}),
-    "128-off": (Layout((128, 128), BF16, "off"), (32, 8), {}),
-    "256-bf16": (Layout((256, 256), BF16), (16, 8), {"window": 4096}),
+    "128-bf16": (Layout((128, 128), BF16), (32, 8), {"shared": [16, 0], "window": 4096}),
+    "128-rotated": (Layout((128, 128), BF16, "rotated"), (32, 8), {}),
+    "256-bf16": (Layout((256, 256), BF16), (16, 8), {}),
+    "spilling": (Layout((64, 64), BF16, "off"), (512, 1), {}),  # the control, in one huge tile
 }
+WITH_PREFILL = ("latent-bf16", "128-bf16", "64-fp8")
 
 
 def compile_instead_of_launching(report):
@@ -69,8 +71,12 @@ def main(cases):
     for case in cases:
         layout, heads, options = CASES[case]
         sequences = Sequences("gpu", layout, heads, [64, 64], **options)
-        for phase, new in (("decode", 1), ("prefill", 32)):
-            sequences.step([range(32, 32 + new)] * 2)
+        tiles = tiling.for_decode(layout, heads[0] // heads[1])
+        if case == "spilling":
+            tiles = replace(tiles, queries=512)
+        for phase, new in (("decode", 1), ("prefill", 32))[: 1 + (case in WITH_PREFILL)]:
+            with mock.patch.object(tiling, "for_decode", return_value=tiles):
+                sequences.step([range(32, 32 + new)] * 2)
             for kernel in compiled:
                 print(json.dumps({"case": case, "phase": phase, **inspect(kernel)}), flush=True)
             compiled.clear()

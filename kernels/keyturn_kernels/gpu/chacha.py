@@ -18,20 +18,15 @@ def load_key(words: tl.tensor, key_row: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def keystream(
-    key: tl.tuple,
-    layer: tl.tensor,
-    nonces: tl.tensor,
-    counter: tl.constexpr,
-    rounds: tl.constexpr,
+    key: tl.tuple, layer: tl.tensor, numbers: tl.tensor, rounds: tl.constexpr
 ) -> tl.tuple:
-    """For `[rows, blocks]` nonces, from block `counter` on: four quarters `[rows, blocks, 4]`."""
-    blocks: tl.constexpr = nonces.shape[1]
-    zero = tl.full([nonces.shape[0], blocks], 0, tl.uint32)
+    """The blocks with these 64-bit numbers, as four quarters of `[blocks, 4]` words."""
+    zero = tl.full(numbers.shape, 0, tl.uint32)
     s0, s1, s2, s3 = zero + _C0, zero + _C1, zero + _C2, zero + _C3
     s4, s5, s6, s7 = zero + key[0], zero + key[1], zero + key[2], zero + key[3]
     s8, s9, s10, s11 = zero + key[4], zero + key[5], zero + key[6], zero + key[7]
-    s12 = nonces.to(tl.uint32) + tl.arange(0, blocks).to(tl.uint32)[None, :] + counter
-    s13, s14, s15 = (nonces >> 32).to(tl.uint32), zero + layer.to(tl.uint32), zero
+    s12, s13 = numbers.to(tl.uint32), (numbers >> 32).to(tl.uint32)
+    s14, s15 = zero + layer.to(tl.uint32), zero
 
     x0, x1, x2, x3, x4, x5, x6, x7 = s0, s1, s2, s3, s4, s5, s6, s7
     x8, x9, x10, x11, x12, x13, x14, x15 = s8, s9, s10, s11, s12, s13, s14, s15
@@ -54,10 +49,10 @@ def keystream(
 
 
 @triton.jit
-def in_order(quarters: tl.tuple) -> tl.tensor:
-    """As `[rows, 16 * blocks]` words."""
-    words = interleave(quarters[0], quarters[1], quarters[2], quarters[3]).permute(0, 1, 3, 2)
-    return words.reshape(words.shape[0], 16 * words.shape[1])
+def in_order(quarters: tl.tuple, rows: tl.constexpr) -> tl.tensor:
+    """The blocks' words, one block after another, in this many rows."""
+    words = interleave(quarters[0], quarters[1], quarters[2], quarters[3]).permute(0, 2, 1)
+    return words.reshape(rows, 16 * words.shape[0] // rows)
 
 
 @triton.jit

@@ -84,31 +84,47 @@ def elements(words: tl.tensor, itemsize: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _find(
+    pool: Pool, table: tl.tensor, head: tl.tensor, positions: tl.tensor, form: tl.constexpr
+) -> tl.tuple:
+    blocks = tl.load(table + positions // form.block_size)
+    return addresses(pool, blocks, head, positions % form.block_size, form)
+
+
+@triton.jit
 def open_strip(
-    rows: tl.tensor,
-    trailer: tl.tensor,
+    pool: Pool,
+    table: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
     key: tl.tuple,
     layer: tl.tensor,
     form: tl.constexpr,
     which: tl.constexpr,
+    count: tl.constexpr,
 ) -> tl.tensor:
-    """`[rows, strip.padded]` in the stored type, unsealed in registers and still rotated."""
+    """One strip of `count` rows, in the stored type, unsealed in registers and still rotated.
+
+    From `end` on lie others' rows, which may open as NaN, so the last row stands in for them.
+    """
     strip: tl.constexpr = form.strips[which]
-    rows += strip.start * form.itemsize // 4
-    size: tl.constexpr = strip.size * form.itemsize // 4
     if form.sealed:
-        # A thread loads the very words that its ChaCha block covers, and the nonces are loaded in
-        # that shape too. In any other, Triton moves the keystream between threads.
-        nonces = tl.load(trailer[:, None].broadcast_to(rows.shape[0], strip.blocks))
-        stream, quarters = keystream(key, layer, nonces, strip.counter, form.rounds), ()
-        first = 16 * tl.arange(0, strip.blocks)[None, :, None] + tl.arange(0, 4)[None, None, :]
+        # A thread loads the very words that its ChaCha block covers. With the blocks in any shape
+        # but one flat run, Triton moves the keystream between threads.
+        flat = tl.arange(0, count * strip.blocks)
+        row, block = flat // strip.blocks, flat % strip.blocks
+        rows, trailer = _find(pool, table, head, tl.minimum(start + row, end - 1), form)
+        stream = keystream(key, layer, tl.load(trailer) | (strip.counter + block), form.rounds)
+        place, quarters = rows[:, None] + strip.start * form.itemsize // 4, ()
         for i in tl.static_range(4):
-            inside = (first + 4 * i < size) | (strip.size == strip.padded)
-            words = tl.load(rows[:, None, None] + first + 4 * i, inside) ^ stream[i]
-            quarters += (tl.where(inside, words, 0),)
-        values = elements(in_order(quarters), form.itemsize).to(form.stored, bitcast=True)
+            columns = 16 * block[:, None] + 4 * i + tl.arange(0, 4)[None, :]
+            inside = (columns < strip.size * form.itemsize // 4) | (strip.size == strip.padded)
+            quarters += (tl.where(inside, tl.load(place + columns, inside) ^ stream[i], 0),)
+        values = elements(in_order(quarters, count), form.itemsize).to(form.stored, bitcast=True)
     else:
+        rows, _ = _find(pool, table, head, tl.minimum(start + tl.arange(0, count), end - 1), form)
         columns = tl.arange(0, strip.padded)[None, :]
-        place = rows.to(tl.pointer_type(form.stored))[:, None] + columns
+        place = rows.to(tl.pointer_type(form.stored))[:, None] + strip.start + columns
         values = tl.load(place, columns < strip.size, 0.0)
     return values

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from keyturn_kernels.gpu.arguments import NO_KEY, Pool, Step, Strided, chunk_of, load
 from keyturn_kernels.gpu.chacha import load_key
-from keyturn_kernels.gpu.rows import addresses, open_strip
+from keyturn_kernels.gpu.rows import open_strip
 from keyturn_kernels.gpu.softmax import LOG2_E, LOWEST, finish, weigh
 
 
@@ -127,15 +127,9 @@ def attend_splits(
     table += sequence.to(tl.int64) * table_stride
 
     for tile in range(start, end, row_tile):
-        # Past the end lie others' rows, which may open as NaN. The last row stands in for them.
-        positions = tile + tl.arange(0, row_tile)
-        read = tl.minimum(positions, end - 1)
-        blocks = tl.load(table + read // form.block_size)
-        rows, trailer = addresses(pool, blocks, kv_head, read % form.block_size, form)
-
         values, scores = (), tl.zeros([query_tile, row_tile], tl.float32)
         for i in tl.static_range(form.all_strips):
-            strip = open_strip(rows, trailer, key, layer, form, i)
+            strip = open_strip(pool, table, kv_head, tile, end, key, layer, form, i, row_tile)
             strip = strip.to(operands[0].dtype)
             if form.first_value_strip <= i and i < form.first_value_strip + form.value_strips:
                 # Transposed any later, it would wait in registers and not in shared memory.
@@ -143,6 +137,7 @@ def attend_splits(
             if i < form.key_strips:
                 scores = _multiply(operands[i], strip if decoding else strip.T, scores, decoding)
 
+        positions = tile + tl.arange(0, row_tile)
         seen = (positions < end)[None, :]
         if window > 0 and not decoding:
             seen &= positions[None, :] > (older + offset - window)[:, None]

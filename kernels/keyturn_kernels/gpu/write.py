@@ -82,9 +82,9 @@ def _write(
         values = rotate(values, pool, key_row, form, i, False)
         values = tl.clamp(values, -form.largest, form.largest).to(form.stored)
         if form.sealed:
-            each = nonces[:, None].broadcast_to(head_tile, form.parts[i].blocks)
-            stream = keystream(key, layer, each, form.parts[i].counter, form.rounds)
-            stream = elements(in_order(stream), form.itemsize)
+            blocks = form.parts[i].counter + tl.arange(0, form.parts[i].blocks)
+            stream = keystream(key, layer, tl.ravel(nonces[:, None] + blocks[None, :]), form.rounds)
+            stream = elements(in_order(stream, head_tile), form.itemsize)
             values = values.to(stream.dtype, bitcast=True) ^ stream
         place = rows.to(tl.pointer_type(values.dtype))[:, None] + form.parts[i].start
         tl.store(place + columns[None, :], values, inside)
