@@ -2,8 +2,12 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 UV := .tools/bin/uv
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Two workers with a thread each: most tests wait for one process at a time.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# The kernels need no install: any Python with torch and triton will do.
+KERNELS := PYTHONPATH=kernels $(or $(wildcard $(BIN)/python),python3)
 
-.PHONY: install demo test lint quick bench bench-spine lock clean
+.PHONY: install demo test test-gpu lint quick bench bench-spine bench-cache bench-kernels lock clean
 
 install: $(INSTALLED)
 
@@ -11,10 +15,14 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick: lint
-	$(BIN)/pytest -m "not engine and not install"
+	$(PYTEST) -m "not engine and not install and not slow"
+
+test-gpu:
+	$(KERNELS) -c "import torch; assert torch.cuda.is_available(), 'this needs an NVIDIA GPU'"
+	$(KERNELS) -m pytest --confcutdir tests/kernels tests/kernels -k "not (cpu or reference or sm90)"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -22,7 +30,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: bench-spine
+bench: bench-spine bench-cache bench-kernels
+
+bench-cache: $(INSTALLED)
+	$(BIN)/python -m benchmarks.cache
+
+bench-kernels:
+	$(KERNELS) -m benchmarks.kernels
 
 bench-spine: $(INSTALLED)
 	$(BIN)/python -m benchmarks.spine

@@ -6,7 +6,6 @@ Run as `make bench-spine`. The last line is JSON.
 import http.client
 import json
 import os
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 
+from benchmarks.timing import medians_ms
 from keyturn.client.http import pinned_context
 from keyturn.client.keyfile import KeyFile
 from keyturn.client.tenant import Tenant
@@ -27,17 +27,6 @@ from tests.support.models import placeholder_model
 
 ROUTE = "/v1/chat/completions"
 STREAMS, CHUNKS = 20, 2000
-
-
-def medians_ms(actions, rounds):
-    """The actions take turns, so that a busy moment slows them all alike."""
-    times = {name: [] for name in actions}
-    for _ in range(rounds + 1):
-        for name, action in actions.items():
-            start = time.perf_counter()
-            action()
-            times[name].append(time.perf_counter() - start)
-    return {name: round(1000 * statistics.median(each[1:]), 2) for name, each in times.items()}
 
 
 def commands(appliance):

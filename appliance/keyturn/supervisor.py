@@ -88,7 +88,8 @@ def serve(config: Path, port: int | None) -> None:
         runtime = Runtime(Path(stack.enter_context(_runtime_folder())))
         # All parts work from the one copy that the attester hashes.
         runtime.settings_file.write_text(read_text(config), encoding="utf-8")
-        link_model(runtime.settings(), config.parent, runtime.model)
+        settings = runtime.settings()
+        link_model(settings.model, config.parent, runtime.model, settings.revision)
 
         def start(name: str, listener: socket.socket | None = None) -> Process:
             process = Process(name, runtime, listener)

@@ -51,6 +51,7 @@ class ReleasePolicy(Document):
 
     def check(self, claims: Claims) -> list[Check]:
         cpu, statement = claims.cpu, claims.statement
+        modes = sorted({*self.cache_modes, "sealed"})  # a sealed cache is rotated too
         return [
             _one_of("debugging", _state(cpu.debug), ["off"]),
             _one_of("migration agent", _state(cpu.migration_agent), ["off"]),
@@ -58,7 +59,7 @@ class ReleasePolicy(Document):
             _one_of("image", cpu.measurement, self.images),
             _one_of("model", statement.model, self.models),
             _one_of("operator", statement.operator, self.operators),
-            _one_of("cache mode", statement.cache_mode, self.cache_modes),
+            _one_of("cache mode", statement.cache_mode, modes),
             _one_of("settings", statement.settings, self.settings)
             if self.settings
             else Check("settings", None, f"not pinned; found {statement.settings}"),

@@ -84,6 +84,11 @@ def spoil_state(appliance):
     (appliance.home.path / "state" / "appliance.db").write_text("not a database" * 100)
 
 
+def redirected_model(appliance):
+    config = '{"architectures": ["LlamaForCausalLM"], "configuration_files": ["config.4.0.json"]}'
+    (appliance.model / "config.json").write_text(config)
+
+
 def other_architecture(appliance):
     (appliance.model / "config.json").write_text('{"architectures": ["DeepseekV32ForCausalLM"]}')
 
@@ -94,6 +99,7 @@ def other_architecture(appliance):
         (spoil_settings, "engine.trust_remote_code: unknown key"),
         (lambda a: a.set_cache_mode("off"), "cache_mode: Input should be 'sealed' or 'rotated'"),
         (spoil_state, "not a database"),
+        (redirected_model, "has `configuration_files`, which could load another model"),
         (other_architecture, "DeepseekV32ForCausalLM, could bypass the protected cache"),
         (lambda a: (a.model / "model.safetensors").unlink(), "no safetensors weights"),
         (lambda a: socket.create_server(("127.0.0.1", a.port)), "Address already in use"),

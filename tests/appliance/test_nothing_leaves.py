@@ -126,11 +126,6 @@ def stating(reason, **changes):
     return attack
 
 
-def other_mode(case):
-    case.policy.write_text('cache_modes = ["rotated"]\n' + policy_text())
-    return "cache mode: expected rotated, found sealed", lambda: no_policy_checks(case)
-
-
 def other_settings(case):
     case.policy.write_text(f'settings = ["sha256:{"0" * 64}"]\n' + policy_text())
     return "settings: expected", lambda: no_policy_checks(case)
@@ -190,7 +185,6 @@ ATTACKS = {
     "other image": guest_with(snp.MEASUREMENT, 7, "image: expected"),
     "other model": stating("model: expected", model=MODEL.replace("11", "12")),
     "other operator": stating("operator: expected", operator=OPERATOR.replace("33", "34")),
-    "other mode": other_mode,
     "mode not named": stating("cache mode: expected sealed, found rotated", cache_mode="rotated"),
     "other settings": other_settings,
     "roots not named": roots_not_named,

@@ -20,12 +20,12 @@ def test_a_failed_onboarding_loses_neither_invite_nor_key(make_appliance, tmp_pa
     appliance = make_appliance().start()
     invite = appliance.invite("acme", "--plan", "gold")
     wrong = tmp_path / "wrong.toml"
-    wrong.write_text(appliance.policy.read_text().replace("sealed", "rotated"))
+    wrong.write_text(f'settings = ["sha256:{"0" * 64}"]\n' + appliance.policy.read_text())
 
     nobody = f"https://127.0.0.1:{free_port()}"
     assert "cannot reach" in appliance.run_onboard("acme", invite, url=nobody, status=1).stderr
     key = read_json(key_path(appliance, "acme"), KeyFile)
-    assert "cache mode" in appliance.run_onboard("acme", invite, policy=wrong, status=1).stderr
+    assert "settings: exp" in appliance.run_onboard("acme", invite, policy=wrong, status=1).stderr
     for _ in range(2):  # the second time is as if the first answer had been lost
         appliance.run_onboard("acme", f" {invite[:70]}\r\n{invite[70:]}\n")
 

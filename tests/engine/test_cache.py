@@ -1,65 +1,62 @@
 """The real vLLM in this process, beside transformers, in float32."""
 
-import gc
-import os
 import random
-import tempfile
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from flask import Flask
 
-from keyturn.engine import launch
-from keyturn.engine.keyring import request_fields
-from keyturn.model_files import link_model
-from keyturn.settings import EngineSettings, Settings
-from keyturn_kernels import reference
-from tests.support.models import SMOLLM2, tiny_model
+from keyturn_kernels.attention import Attention
+from keyturn_kernels.interface import NO_KEY
+from keyturn_kernels.reference import rows_and_nonces
+from tests.support.engines import engine_environment, running
+from tests.support.kernels import kernels_named
+from tests.support.models import DEEPSEEK, tiny_model
 
 pytestmark = pytest.mark.engine
 
-TOLERANCE = 1e-3
 CHUNK = 64
-TINY = {
-    "llama": {},
-    "mistral, sliding window": {"family": "Mistral", "sliding_window": 24},
-    "qwen2": {"family": "Qwen2"},
-    "qwen3, head size 96": {"family": "Qwen3", "head_dim": 96},
+MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+MODELS = {
+    "llama": ({}, {"cache_mib": 1}),
+    "llama, rotated": ({}, {"mode": "rotated"}),
+    "llama, fp8": ({}, {"cache_dtype": "fp8"}),
+    "mistral, sliding window": ({"family": "Mistral", "sliding_window": 24}, {}),
+    "qwen2, one window": ({"family": "Qwen2", **MIXED_WINDOWS}, {}),
+    "qwen3, head size 96, float16": ({"family": "Qwen3", "head_dim": 96}, {"dtype": "float16"}),
+    "deepseek": (DEEPSEEK, {}),
+    "deepseek, fp8": (DEEPSEEK | {"first_k_dense_replace": 2}, {"cache_dtype": "fp8"}),
+    "smollm2": (None, {"cache_mib": 64}),
 }
-only_llama = pytest.mark.parametrize("engine", ["llama"], indirect=True)
+# Tiny random models magnify rounding. Without attention they are off by over 2.
+TOLERANCE = {"fp8": 0.7, "float16": 0.05, "float32": 1e-3}
+
+
+def on(*names):
+    return pytest.mark.parametrize("engine", names, indirect=True)
 
 
 class Engine:
-    def __init__(self, folder, cache_mib):
+    def __init__(self, local, folder, tolerance):
         from transformers import AutoModelForCausalLM
-        from vllm import LLM
 
-        settings = EngineSettings(max_context=512, max_batch_tokens=CHUNK, cache_mib=cache_mib)
-        self.llm = LLM(**launch.engine_options(folder, settings))
+        self.local, self.runner, self.tolerance = local, local.runner, tolerance
         self.plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        self.runner = self.llm.llm_engine.model_executor.driver_worker.model_runner
+        self.scheduler = local.llm.llm_engine.engine_core.engine_core.scheduler
         self.random = random.Random(0)
-        for tenant in "abc":
-            self.llm.collective_rpc("load_key", args=(tenant, tenant.encode() * 32))
 
     def prompt(self, length):
         return [self.random.randrange(3, 256) for _ in range(length)]
 
-    def generate(self, *requests, partition=None, **sampling):
-        """Each request is a tenant and a prompt. `partition` crosses it with another's blocks."""
-        from vllm import SamplingParams
+    def generate(self, *requests, **options):
+        options = {"max_tokens": 4, "temperature": 0, "logprobs": 5} | options
+        return self.local.generate(*requests, **options)
 
-        options = {"max_tokens": 4, "temperature": 0, "logprobs": 5, "ignore_eos": True} | sampling
-        prompts, parameters = [], []
-        for tenant, prompt in requests:
-            salt = request_fields(partition or tenant, "")["cache_salt"]
-            prompts.append({"prompt_token_ids": prompt, "cache_salt": salt})
-            key = request_fields(tenant, "")["vllm_xargs"]
-            parameters.append(SamplingParams(extra_args=key, **options))
-        return self.llm.generate(prompts, parameters, use_tqdm=False)
+    def is_right(self, *results):
+        return all(self.gap(result) < self.tolerance for result in results)
 
     @torch.no_grad()
     def gap(self, result):
@@ -76,129 +73,188 @@ class Engine:
 
 
 @pytest.fixture(scope="module")
-def environment():
-    with mock.patch.dict(os.environ), tempfile.TemporaryDirectory() as private:
-        models = Path(private) / "smollm2"
-        link_model(Settings(model=SMOLLM2, operator=f"ed25519:{'0' * 64}"), Path(private), models)
-        launch.prepare_environment(Path(private))
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        # vLLM inspects the globals of every loaded module, and Flask's raise outside a request.
-        with Flask(__name__).test_request_context():
-            yield models
+def smollm2():
+    with engine_environment() as folder:
+        yield folder
 
 
-@pytest.fixture(scope="module", params=[*TINY, "smollm2"])
-def engine(request, environment, tmp_path_factory):
-    if request.param == "smollm2":
-        made = Engine(environment, cache_mib=64)
-    else:
-        folder = tiny_model(tmp_path_factory.mktemp("tiny"), **TINY[request.param])
-        made = Engine(folder, cache_mib=1 if request.param == "llama" else 16)
-    yield made
-    made.llm.llm_engine.engine_core.shutdown()
-    gc.collect()
+@pytest.fixture(scope="module", params=MODELS)
+def engine(request, smollm2, tmp_path_factory):
+    shape, settings = MODELS[request.param]
+    folder = smollm2 if shape is None else tiny_model(tmp_path_factory.mktemp("tiny"), **shape)
+    tolerance = TOLERANCE[settings.get("cache_dtype") or settings.get("dtype", "float32")]
+    settings = {"max_context": 512, "max_batch_tokens": CHUNK, "cache_mib": 16} | settings
+    with running(folder, **settings) as local:
+        yield Engine(local, folder, tolerance)
+
+
+@contextmanager
+def watching(after_write=lambda write: None):
+    """Each write: its batch, and copies of what it stored."""
+    writes, write = [], Attention.write
+
+    def watched(attention, batch, *parts):
+        write(attention, batch, *parts)
+        cache, place = attention.cache, (batch.slots // 16, batch.slots % 16)
+        rows, nonces = rows_and_nonces(cache)
+        writes.append(
+            SimpleNamespace(
+                cache=cache,
+                batch=replace(batch, key_rows=batch.key_rows.clone(), slots=batch.slots.clone()),
+                plain=torch.cat(parts, -1),
+                rows=rows[place],
+                nonces=nonces[place] if cache.layout.sealed else None,
+            )
+        )
+        after_write(writes[-1])
+
+    with mock.patch.object(Attention, "write", watched):
+        yield writes
 
 
 @pytest.fixture
-def steps(monkeypatch):
-    """The sequences and signs of each call of the attention kernel."""
-    seen, attend = [], reference.attend
-
-    def watched(cache, queries, sequences, signs, *others):
-        seen.append(SimpleNamespace(sequences=sequences, signs=signs))
-        return attend(cache, queries, sequences, signs, *others)
-
-    monkeypatch.setattr(reference, "attend", watched)
-    return seen
+def writes():
+    with watching() as seen:
+        yield seen
 
 
 def test_alone(engine):
-    (result,) = engine.generate(("a", engine.prompt(21)))
-    assert engine.gap(result) < TOLERANCE
+    assert engine.is_right(*engine.generate(("a", engine.prompt(21))))
 
 
-def test_in_a_batch_of_mixed_tenants(engine, steps):
-    results = engine.generate(
-        *((t, engine.prompt(n)) for t, n in zip("abca", (9, 17, 1, 30), strict=True))
-    )
-    assert max(len(step.signs.unique(dim=0)) for step in steps) == 3
-    assert all(engine.gap(result) < TOLERANCE for result in results)
+def test_in_a_batch_of_mixed_tenants(engine, writes):
+    prompts = [engine.prompt(length) for length in (9, 17, 1, 30)]
+    assert engine.is_right(*engine.generate(*zip("abca", prompts, strict=True)))
+    assert max(len(write.batch.key_rows) for write in writes) == 4
 
 
-def test_with_chunked_prefill(engine, steps):
-    results = engine.generate(("a", engine.prompt(150)), ("b", engine.prompt(70)))
-    assert max(len(step.signs) for step in steps) == CHUNK
-    assert all(engine.gap(result) < TOLERANCE for result in results)
+def test_with_chunked_prefill_beside_a_decode(engine, writes):
+    results = engine.generate(("a", engine.prompt(70)), ("b", engine.prompt(150)))
+    kinds = {(write.batch.longest_chunk, write.batch.has_context) for write in writes}
+    assert kinds >= {(CHUNK, False), (CHUNK - 1, True), (1, True)}
+    assert engine.is_right(*results)
 
 
 def test_after_a_hit_which_no_other_tenant_gets(engine):
     prompt = engine.prompt(50)
     results = [engine.generate((tenant, prompt))[0] for tenant in "aab"]
     assert [result.num_cached_tokens for result in results] == [0, 48, 0]
-    assert all(engine.gap(result) < TOLERANCE for result in results)
+    assert engine.is_right(*results)
 
 
-def test_a_read_under_another_key_is_unrelated(engine):
+def test_a_read_under_another_key_is_unrelated_and_harms_no_neighbour(engine):
     prompt = engine.prompt(50)
     engine.generate(("a", prompt))
-    for reader, is_related in (("b", False), ("never released", False), ("a", True)):
-        (result,) = engine.generate((reader, prompt), partition="a")
-        assert result.num_cached_tokens == 48
-        assert engine.gap(result) < TOLERANCE if is_related else engine.gap(result) > 0.5
+    results = engine.generate(*((t, prompt) for t in ("b", "never released", "a")), partition="a")
+    assert [result.num_cached_tokens for result in results] == [48] * 3
+    assert not engine.gap(results[0]) < 1 and not engine.gap(results[1]) < 1
+    assert engine.is_right(results[2])
 
 
-def likeness(rows, others):
-    return torch.cosine_similarity(rows, others, dim=-1).abs().mean()
+def test_stored_rows_are_unlike_plain_ones_and_keep_norms_only_if_not_sealed(engine, writes):
+    prompt = engine.prompt(20)
+    engine.generate(("a", prompt), max_tokens=1)
+    for write in writes:
+        stored, plain = write.rows.view(write.cache.layout.dtype).double(), write.plain.double()
+        assert torch.cosine_similarity(stored, plain, -1).nan_to_num().abs().mean() < 0.5
+        kept = (stored.norm(dim=-1) / plain.norm(dim=-1) - 1).abs() < 0.05
+        assert kept.double().mean() < 0.2 if write.cache.layout.sealed else kept.all()
+    assert len(writes) == len(engine.runner.layers)
 
 
-@pytest.mark.parametrize("rotating", [True, False], ids=["as shipped", "control"])
-def test_stored_rows_differ_from_plain_ones_and_between_tenants(engine, monkeypatch, rotating):
-    if not rotating:
-        for name in ("rotate", "unrotate"):
-            monkeypatch.setattr(reference, name, lambda rows, signs: rows)
-    prompt, writes, write = engine.prompt(20), [], reference.write
-
-    def watched(cache, keys, values, slots, signs):
-        write(cache, keys, values, slots, signs)
-        writes.append((cache, slots.clone()))
-
-    def stored(tenant):
-        """`[layers, tokens, heads, K or V, size]`, read back from the pool."""
-        writes.clear()
-        engine.generate((tenant, prompt), max_tokens=1)
-        rows = [cache.transpose(1, 2)[slots // 16, slots % 16] for cache, slots in writes]
-        return torch.stack(rows).unflatten(-1, (2, -1))
-
-    monkeypatch.setattr(reference, "write", watched)
-    a, b = stored("a"), stored("b")
-    with torch.no_grad():
-        layers = engine.plain(torch.tensor([prompt])).past_key_values.layers
-    plain = torch.stack([torch.stack([x.keys[0], x.values[0]], -2) for x in layers]).transpose(1, 2)
-    for rows, others in ((a, plain), (b, plain), (a, b)):
-        for layer, other in zip(rows, others, strict=True):
-            for part in (0, 1):
-                alike = likeness(layer[:, :, part], other[:, :, part])
-                assert alike < 0.5 if rotating else alike > 0.999
+@on("llama", "deepseek")
+def test_the_triton_kernels_under_the_interpreter(engine, monkeypatch):
+    prompt = engine.prompt(35)
+    engine.generate(("a", prompt))
+    triton = mock.Mock(wraps=kernels_named("gpu")[0])
+    for layer in engine.runner.layers.values():
+        monkeypatch.setattr(layer.impl, "kernels", triton)
+    results = engine.generate(("a", prompt), ("b", engine.prompt(5)), max_tokens=3)
+    assert results[0].num_cached_tokens == 32 and engine.is_right(*results)
+    assert triton.write.called and triton.attend_cached.called and triton.attend_new.called
 
 
-@only_llama
-def test_after_preemption(engine, monkeypatch):
-    scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
+@on("llama")
+@pytest.mark.parametrize("counting", [True, False], ids=["as shipped", "control"])
+def test_preemption_and_block_reuse_repeat_no_nonce(engine, monkeypatch, counting):
+    counter, scheduler = engine.runner.keys.table.counter, engine.scheduler
     monkeypatch.setattr(scheduler, "_preempt_request", mock.Mock(wraps=scheduler._preempt_request))
-    results = engine.generate(*((t, engine.prompt(250)) for t in "abcabca"), max_tokens=80)
-    assert scheduler._preempt_request.called
-    assert all(engine.gap(result) < TOLERANCE for result in results)
+    start = counter.clone()
+    with watching(lambda write: counting or counter.copy_(start)) as writes:
+        results = engine.generate(*((t, engine.prompt(250)) for t in "abcabca"), max_tokens=40)
+    assert scheduler._preempt_request.called and engine.is_right(*results)
+    slots = torch.cat([write.batch.slots for write in writes if write.cache.layer == 0])
+    nonces = torch.cat([write.nonces.flatten() for write in writes])
+    assert len(slots.unique()) < len(slots)
+    assert (len(nonces.unique()) == len(nonces)) == counting
 
 
-@only_llama
+def rows_in_use(engine):
+    table = engine.runner.keys.table
+    return int((table.words.any(1) | table.signs.movedim(1, 0).flatten(1).any(1)).sum())
+
+
+@on("llama")
 def test_a_finished_requests_key_leaves_the_device(engine):
-    for _ in range(2):
-        engine.generate(("a", engine.prompt(5)), ("b", engine.prompt(5)), ("c", engine.prompt(5)))
+    with watching(lambda write: setattr(write, "in_use", rows_in_use(engine))) as writes:
+        engine.generate(*((tenant, engine.prompt(5)) for tenant in "abc"))
     engine.generate(("a", engine.prompt(5)))  # the worker learns of an end with the next step
-    assert engine.runner.key_table.signs[0].flatten(1).any(1).sum() <= 1
+    assert (writes[0].in_use, rows_in_use(engine)) == (3, 1)
 
 
-@only_llama
+@on("llama", "deepseek")
+def test_a_dropped_key_is_wiped_at_once_and_its_request_fails_alone(engine):
+    worker, in_use = engine.local.worker, []
+    worker.load_key("gone", b"g" * 32)
+    execute = worker.execute_model
+
+    def drop_in_mid_answer(*arguments):
+        if len(in_use) == 3:
+            in_use.append(rows_in_use(engine))
+            worker.drop_key("gone")
+        in_use.append(rows_in_use(engine))
+        return execute(*arguments)
+
+    requests = [(tenant, engine.prompt(9)) for tenant in ("gone", "b")]
+    with mock.patch.object(worker, "execute_model", drop_in_mid_answer), watching() as writes:
+        gone, other = engine.generate(*requests, max_tokens=8)
+    assert in_use[3:5] == [2, 1]
+    assert engine.is_right(other) and not engine.is_right(gone)
+    assert NO_KEY not in writes[0].batch.key_rows and NO_KEY in writes[-1].batch.key_rows
+    with watching() as writes:
+        engine.generate(("gone", engine.prompt(9)))
+    assert all(write.batch.key_rows.tolist() == [NO_KEY] for write in writes)
+
+
+@on("llama")
+def test_a_decode_padded_for_a_graph_reads_only_tensors_that_stay_in_place(engine):
+    from keyturn.engine.step import StepBuilder
+
+    build, addresses = StepBuilder.build, set()
+
+    def padded(builder, common_prefix_len, common_attn_metadata, **options):
+        given = common_attn_metadata
+        if given.max_query_len == 1:
+            starts = given.query_start_loc_cpu
+            wider = {
+                name: (x := getattr(given, name)).as_strided((size, *x.shape[1:]), x.stride())
+                for name, size in [("query_start_loc", 5), ("seq_lens", 4), ("slot_mapping", 4)]
+            }
+            starts = torch.cat([starts, starts[-1:].repeat(5 - len(starts))])
+            step = build(builder, 0, given.replace(num_reqs=4, query_start_loc_cpu=starts, **wider))
+            ((tokens, batch),) = step.batches
+            assert tokens == slice(4) and batch.decoding
+            assert (batch.key_rows == NO_KEY).tolist() == [False, False, True, True]
+            tensors = batch.starts, batch.lengths, batch.blocks, batch.key_rows, batch.slots
+            addresses.add(tuple(tensor.data_ptr() for tensor in tensors))
+        return build(builder, 0, given)
+
+    with mock.patch.object(StepBuilder, "build", padded):
+        engine.generate(("a", engine.prompt(5)), ("b", engine.prompt(9)))
+    assert len(addresses) == 1
+
+
+@on("llama")
 def test_sampling_follows_the_distribution_and_the_seed(engine):
     prompt = engine.prompt(8)
     options = {"max_tokens": 1, "temperature": 0.7, "logprobs": None, "seed": 1}
@@ -211,11 +267,18 @@ def test_sampling_follows_the_distribution_and_the_seed(engine):
     assert [answer.token_ids[0] for answer in again.outputs] == tokens[:5].tolist()
 
 
-@only_llama
+@on("llama")
 def test_a_layer_outside_the_backend_is_refused(engine):
     from keyturn.engine.worker import protected_layers
 
-    layers = engine.runner.compilation_config.static_forward_context
+    layers = engine.runner.layers
     assert len(protected_layers(layers)) == 2
+    stock = mock.Mock(spec=next(iter(layers.values())), impl=object())
     with pytest.raises(RuntimeError, match="stock would bypass"):
-        protected_layers(layers | {"stock": SimpleNamespace(impl=object())})
+        protected_layers(layers | {"stock": stock})
+
+
+def test_a_model_whose_windows_vllm_would_ignore_is_refused(smollm2, tmp_path):
+    model = tiny_model(tmp_path, "Qwen3", **MIXED_WINDOWS)
+    with pytest.raises(RuntimeError, match="the window in config"), running(model):
+        pass

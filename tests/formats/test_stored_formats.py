@@ -18,7 +18,6 @@ def test_version_1(make_appliance):
     home, tenants = appliance.home.path, appliance.tenants
     for name in ("operator.key", "appliance.toml", "simulator.json"):
         shutil.copy(V1 / name, home)
-    appliance.set_cache_mode("rotated")  # the one mode that this policy names
     shutil.copytree(appliance.model, home / "m")
     (home / "state").mkdir()
     with closing(sqlite3.connect(home / "state" / "appliance.db")) as database:

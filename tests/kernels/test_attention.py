@@ -76,6 +76,17 @@ def test_more_sequences_than_splits(name, monkeypatch):
     check(name, Layout((16, 16), FP32), (1, 1), [range(200, 201)] * 2, shared=[70, 0])
 
 
+@every_kernel
+def test_hundreds_of_sequences_and_many_heads(name):
+    count, live = 140, [0, 131, 139]
+    sequences = Sequences(name, Layout((16, 16), FP32, "off"), (1, 1), [20] * count)
+    sequences.fill([18] * count)
+    key_rows = sequences.blocks.new_tensor([0 if i in live else NO_KEY for i in range(count)])
+    found, _, plain = step(sequences, [range(18, 20)] * count, key_rows=key_rows)
+    assert distance(*(x.view(count, 2, -1)[live] for x in (found, plain))) < 1e-4
+    check(name, Layout((16, 16), FP32), (9, 9), [range(20, 21)])
+
+
 @pytest.mark.parametrize(
     ("name", "seed"),
     [("cpu", seed) for seed in range(60)] + [("gpu", seed) for seed in range(60 if ON_GPU else 4)],

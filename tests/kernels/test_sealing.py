@@ -72,10 +72,10 @@ def repeats(name, seed, after_write=lambda cache: None):
     """Rewrites slots in place, reloads keys and restarts, and counts reused pieces of keystream."""
     draw, device = random.Random(seed), kernels_named(name)[1]
     layout = Layout(*draw.choice([((32, 32), BF16), ((96, 96), FP8), ((48, 16), FP32)]))
-    cache, pieces = None, []
+    cache, pieces, heads = None, [], 9 if seed % 2 else 3
     for step in range(8 if name == "gpu" else 24):
         if step % 4 == 0 and (step < 8 or draw.random() < 0.5):
-            cache = make_cache(layout, 3, 2, device)  # a new process, given the same keys
+            cache = make_cache(layout, heads, 2, device)  # a new process, given the same keys
         if draw.random() < 0.3:
             cache.keys.wipe(1)
             cache.keys.assign(1, bytes(32))  # two rows now hold one key
@@ -85,7 +85,7 @@ def repeats(name, seed, after_write=lambda cache: None):
             "shared": draw.choice([None, (0, 16)]),
         }
         layer = replace(cache, layer=draw.randrange(2) * (step % 4 > 1))
-        rows = torch.randn(draw.randint(1, 2), 3, layout.width)
+        rows = torch.randn(draw.randint(1, 2), heads, layout.width)
         pieces += keystream(name, layer, rows, **place)[0].view(-1, 16).unbind()
         after_write(cache)
     return len(pieces) - len(set(map(raw, pieces)))

@@ -63,7 +63,8 @@ class Sequences:
         shared = self.shared and Shared(
             *map(self.blocks.new_tensor, ([SHARED_KEY] * len(chunks), self.shared))
         )
-        made = Batch.of(chunks, self.blocks, range(len(chunks)), self.layout.block_size, shared)
+        key_rows = [i % SHARED_KEY for i in range(len(chunks))]
+        made = Batch.of(chunks, self.blocks, key_rows, self.layout.block_size, shared)
         return replace(made, **changes)
 
     def parts(self, chunks):

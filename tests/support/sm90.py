@@ -32,7 +32,7 @@ CASES = {
     "256-bf16": (Layout((256, 256), BF16), (16, 8), {}),
     "spilling": (Layout((64, 64), BF16, "off"), (512, 1), {}),  # the control, in one huge tile
 }
-WITH_PREFILL = ("latent-bf16", "128-bf16", "64-fp8")
+WITH_PREFILL = ("latent-bf16", "64-fp8", "96-fp16", "128-bf16", "256-bf16")
 
 
 def compile_instead_of_launching(report):

@@ -18,10 +18,19 @@ BACKENDS = {
 
 class _ModelConfig(BaseModel):
     architectures: list[str]
+    # These have vLLM load some other configuration, or some other model, than the one checked here.
+    configuration_files: object = None
+    speculators_config: object = None
 
 
 def backend_for(model: Path) -> str:
-    named = read_json(model.resolve() / "config.json", _ModelConfig).architectures
+    config = read_json(model.resolve() / "config.json", _ModelConfig)
+    if redirections := sorted(config.model_fields_set - {"architectures"}):
+        raise KeyturnError(
+            f"the model's config.json has `{redirections[0]}`, which could load another model "
+            "than the one that it names"
+        )
+    named = config.architectures
     if len(named) != 1 or named[0] not in BACKENDS:
         raise KeyturnError(
             f"the model's architecture, {' and '.join(named) or 'unnamed'}, could bypass the "

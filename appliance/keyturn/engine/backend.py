@@ -10,7 +10,6 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from keyturn.engine.launch import MODE_OPTION
 from keyturn.engine.request_keys import RequestKeys
 from keyturn.engine.step import Step, StepBuilder
 from keyturn_kernels.attention import Attention
@@ -20,7 +19,7 @@ from keyturn_kernels.layout import Layout
 
 class Backend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "fp8"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "fp8", "fp8_e4m3"]
 
     @staticmethod
     def get_name() -> str:
@@ -65,10 +64,11 @@ class Layer(AttentionImpl):
         config, sizes = get_current_vllm_config(), (head_size, head_size)
         if latent:
             sizes = latent["kv_lora_rank"], latent["qk_rope_head_dim"]
+        asked = config.additional_config  # not `kv_cache_dtype`, which a checkpoint can override
         self.layout = Layout(
             sizes,
-            torch.float8_e4m3fn if kv_cache_dtype == "fp8" else config.model_config.dtype,
-            config.additional_config[MODE_OPTION],
+            torch.float8_e4m3fn if asked["cache_dtype"] == "fp8" else config.model_config.dtype,
+            asked["cache_mode"],
             bool(latent),
             config.cache_config.block_size,
         )

@@ -10,7 +10,6 @@ from keyturn.runtime import Runtime
 from keyturn.settings import EngineSettings
 
 BLOCK_SIZE = 16
-MODE_OPTION = "keyturn_cache_mode"
 DEVICE_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"worker_cls": "keyturn.engine.cpu.worker.CpuWorker", "enforce_eager": True},
     "cuda": {"worker_cls": "keyturn.engine.worker.Worker"},
@@ -52,11 +51,12 @@ def engine_options(model: Path, settings: EngineSettings, mode: str) -> dict[str
     return DEVICE_OPTIONS[settings.device] | {
         "model": str(model),
         "model_impl": "vllm",
+        "config_format": "hf",  # config.json, which the allow-list has read, and no other
         "load_format": "safetensors",
         "trust_remote_code": False,
         "attention_backend": backend_for(model),
         "attention_config": {"mla_prefill_backend": "CUSTOM"},
-        "additional_config": {MODE_OPTION: mode},
+        "additional_config": {"cache_mode": mode, "cache_dtype": settings.cache_dtype},
         # No torch.compile: some of its fusions write the cache themselves, past the backend.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         "enable_prefix_caching": True,

@@ -60,6 +60,9 @@ class StepBuilder(AttentionMetadataBuilder):
             batches.append((first, batch))
         if decodes < count:
             rest, tokens = slice(decodes, count), slice(starts[decodes], starts[count])
+            # vLLM's warm-up has no key and no context, yet must compile the kernels for one.
+            lengths = given.seq_lens_cpu_upper_bound[rest].tolist()
+            has_context = lengths != chunks[rest] or NO_KEY in rows[rest]
             # Copies are aligned, where Triton would compile anew for a slice that is not.
             batch = Batch(
                 starts=given.query_start_loc[decodes : count + 1] - tokens.start,
@@ -68,7 +71,7 @@ class StepBuilder(AttentionMetadataBuilder):
                 key_rows=key_rows[rest].clone(),
                 slots=given.slot_mapping[tokens].clone(),
                 longest_chunk=max(chunks),
-                has_context=given.seq_lens_cpu_upper_bound[rest].tolist() != chunks[rest],
+                has_context=has_context,
             )
             batches.append((tokens, batch))
         return Step(batches, decodes)

@@ -9,6 +9,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from keyturn import logs
+from keyturn.engine.architectures import BACKENDS
 from keyturn.engine.backend import Layer
 from keyturn.engine.keyring import KEY_ARGUMENT
 from keyturn.engine.request_keys import RequestKeys
@@ -22,8 +23,11 @@ class ModelRunner(GPUModelRunner):
         self.kernels = kernels
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        if self.model_config.architectures[0] not in BACKENDS or self.speculative_config:
+            raise RuntimeError("vLLM has configured another model than the one that was checked")
         super().load_model(*args, **kwargs)
         self.layers = protected_layers(self.compilation_config.static_forward_context)
+        check_windows(self.layers, self.model_config.hf_text_config)
         (width,) = {layer.impl.layout.width for layer in self.layers.values()}
         self.keys = RequestKeys(KeyTable(len(self.layers), self.max_num_reqs, width, self.device))
         for index, layer in enumerate(self.layers.values()):
@@ -58,6 +62,14 @@ def protected_layers(named_layers: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(getattr(layer, "impl", None), Layer):
             raise RuntimeError(f"layer {name} would bypass the protected cache")
     return layers
+
+
+def check_windows(layers: dict[str, Any], config: Any) -> None:
+    """Some of vLLM's models drop a window that only some layers have, and answer wrongly."""
+    kinds = getattr(config, "layer_types", None) or []
+    for (name, layer), kind in zip(layers.items(), kinds, strict=False):
+        if (kind == "sliding_attention") != bool(layer.impl.window):
+            raise RuntimeError(f"vLLM has not given layer {name} the window in config.json")
 
 
 class Worker(gpu_worker.Worker):

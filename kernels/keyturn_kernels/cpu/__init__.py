@@ -1,5 +1,7 @@
 """The kernels for a CPU: numba for writing and decoding, torch's flash attention for prefill."""
 
+import ctypes
+
 import numba
 import numpy as np
 import torch
@@ -12,6 +14,14 @@ from keyturn_kernels.reference import Reference, visible
 
 
 class Cpu(Reference):
+    def __init__(self) -> None:
+        # numba joins torch's OpenMP threads. As it starts, it changes their number and lets them
+        # nest, which slows torch's attention fifteen-fold. Both are put back.
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)
+        ctypes.CDLL(None).omp_set_max_active_levels(1)
+
     def write(self, cache: Cache, batch: Batch, first: Tensor, second: Tensor) -> None:
         rows.write(
             rows.pool_of(cache),
@@ -36,7 +46,7 @@ class Cpu(Reference):
         tasks = decode.plan(step, kv_heads, window or 0)
         outputs = np.zeros((len(tasks), group, form.value_size), np.float32)
         log_sums = np.empty((len(tasks), group), np.float32)
-        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        threads = numba.get_num_threads()
         decode.run(tasks, pool, form, step.blocks, scaled, outputs, log_sums, threads)
 
         output = np.zeros((tokens, kv_heads, group, form.value_size), np.float32)
@@ -50,8 +60,9 @@ class Cpu(Reference):
     def _xor_keystream(self, cache: Cache, key_row: int, nonces: Tensor, stored: Tensor) -> Tensor:
         pool, form = rows.pool_of(cache), rows.format_of(cache.layout)
         words = stored.numpy().view(np.uint32).reshape(-1, form.row_words)
-        rows.xor_keystream(words, nonces.numpy().ravel(), pool.keys[key_row], pool.layer, form)
-        return stored
+        key = pool.keys[key_row]
+        words = rows.xor_keystream(words, nonces.numpy().ravel(), key, pool.layer, form)
+        return torch.from_numpy(words.view(np.uint8)).view(stored.shape)
 
     def _softmax(
         self,

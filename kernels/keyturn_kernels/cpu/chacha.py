@@ -18,24 +18,38 @@ from keyturn_kernels.chacha import CONSTANTS, DOUBLE_ROUND, quarter_round
 LANES = 16
 _WORD = ir.IntType(32)
 _VECTOR = ir.VectorType(_WORD, LANES)
-_CONSTANTS = np.array(CONSTANTS, np.uint32)
 
 Words = NDArray[np.uint32]
 
 
 @intrinsic
-def _blocks(_: Any, state: Any, double_rounds: Any, out: Any, start: Any) -> Any:
-    """From `state[word, lane]` to sixteen whole blocks at `out[start:]`."""
+def _blocks(_: Any, key: Any, layer: Any, numbers: Any, rounds: Any, out: Any, start: Any) -> Any:
+    """The blocks with the sixteen `numbers` from `start` on, to their places in `out`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def vectors(index: int, offset: Any) -> list[Any]:
-            array = context.make_array(signature.args[index])(context, builder, arguments[index])
-            first = builder.bitcast(builder.gep(array.data, [offset]), _VECTOR.as_pointer())
-            return [builder.gep(first, [_WORD(i)]) for i in range(16)]
+        def item(argument: int, index: Any) -> Any:
+            array = context.make_array(signature.args[argument])
+            return builder.gep(array(context, builder, arguments[argument]).data, [index])
 
-        initial = [builder.load(word, align=4) for word in vectors(0, _WORD(0))]
+        def vectors(first: Any, count: int) -> list[Any]:
+            first = builder.bitcast(first, _VECTOR.as_pointer())
+            return [builder.gep(first, [_WORD(i)]) for i in range(count)]
+
+        def spread(word: Any) -> Any:
+            vector = builder.insert_element(_VECTOR(None), word, _WORD(0))
+            return builder.shuffle_vector(vector, vector, _VECTOR(None))
+
+        start = arguments[5]
+        pairs = [builder.load(half, align=8) for half in vectors(item(2, start), 2)]
+        initial = [
+            *(_VECTOR([constant] * LANES) for constant in CONSTANTS),
+            *(spread(builder.load(item(0, _WORD(i)))) for i in range(8)),
+            *(builder.shuffle_vector(*pairs, _VECTOR([*range(i, 32, 2)])) for i in range(2)),
+            spread(builder.trunc(arguments[1], _WORD)),
+            _VECTOR(None),
+        ]
         variables = [alloca_once_value(builder, word) for word in initial]
-        with for_range(builder, arguments[1]):
+        with for_range(builder, builder.lshr(arguments[3], start.type(1))):
             x = [builder.load(variable) for variable in variables]
             for words in DOUBLE_ROUND:
                 for grown, added, mixed, bits in quarter_round(*words):
@@ -51,26 +65,21 @@ def _blocks(_: Any, state: Any, double_rounds: Any, out: Any, start: Any) -> Any
         zips = [_VECTOR([half + i // 2 + LANES * (i % 2) for i in range(LANES)]) for half in (0, 8)]
         for _ in range(4):
             x = [builder.shuffle_vector(x[i], x[i + 8], mask) for i in range(8) for mask in zips]
-        for block, place in zip(x, vectors(2, arguments[3]), strict=True):
+        places = vectors(item(4, builder.mul(start, start.type(16))), LANES)
+        for block, place in zip(x, places, strict=True):
             builder.store(block, place, align=4)
 
-    return types.void(state, types.intp, out, types.intp), generate
+    return types.void(key, types.int64, numbers, types.int64, out, types.int64), generate
 
 
 @njit(cache=True)
 def keystream(key: Words, layer: int, nonces: NDArray[np.int64], blocks: int, rounds: int) -> Words:
     """`[len(nonces), 16 * blocks]` words."""
     count = len(nonces) * blocks
-    out = np.empty((count + LANES) * 16, np.uint32)
-    state = np.empty((16, LANES), np.uint32)
-    for word in range(16):
-        value = _CONSTANTS[word] if word < 4 else key[word - 4] if word < 12 else 0
-        for lane in range(LANES):
-            state[word, lane] = layer if word == 14 else value
-    row = block = 0
-    for first in range(0, count, LANES):
-        for lane in range(min(LANES, count - first)):
-            state[12, lane], state[13, lane] = (nonces[row] + block) & 0xFFFFFFFF, nonces[row] >> 32
-            row, block = (row + 1, 0) if block + 1 == blocks else (row, block + 1)
-        _blocks(state, rounds // 2, out, first * 16)
+    numbers, out = np.empty(count + LANES, np.int64), np.empty((count + LANES) * 16, np.uint32)
+    for row in range(len(nonces)):
+        for block in range(blocks):
+            numbers[np.uint64(row * blocks + block)] = nonces[row] + block
+    for start in range(0, count, LANES):
+        _blocks(key, layer, numbers, rounds, out, start)
     return out[: count * 16].reshape(len(nonces), 16 * blocks)

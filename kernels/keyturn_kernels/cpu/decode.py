@@ -10,7 +10,6 @@ from keyturn_kernels.cpu.rows import (
     Pool,
     Step,
     compiled,
-    copy,
     decode,
     nonces_of,
     rotate,
@@ -89,7 +88,6 @@ def _attend(
 
     top, total = np.full(group, -np.inf, np.float32), np.zeros(group, np.float32)
     scores = np.empty(form.block_size, np.float32)
-    opened = np.empty((form.block_size, form.row_words), np.uint32)
     while position < end:
         block, offset = divmod(position, form.block_size)
         count = min(form.block_size - offset, end - position)
@@ -98,9 +96,8 @@ def _attend(
         stored = page[offset * form.row_words : (offset + count) * form.row_words]
         words = stored.reshape(count, form.row_words)
         if form.sealed:
-            copy(stored, opened.ravel())
-            words, nonces = opened[:count], nonces_of(page, form)[offset : offset + count]
-            xor_keystream(words, nonces, pool.keys[key_row], pool.layer, form)
+            nonces = nonces_of(page, form)[offset : offset + count]
+            words = xor_keystream(words, nonces, pool.keys[key_row], pool.layer, form)
         rows = decode(words, form)
         for member in range(group):
             _score(queries[member], rows, scores)

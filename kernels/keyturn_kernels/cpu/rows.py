@@ -122,19 +122,19 @@ def _mix(row: Floats, run: int) -> None:
 
 
 @compiled
-def xor_keystream(rows: Words, nonces: Integers, key: Words, layer: int, form: Format) -> None:
-    second_words = form.row_words - form.first_words
-    blocks = (form.second_stream_word + second_words + 15) // 16
-    stream = keystream(key, layer, nonces, blocks, form.rounds)
+def xor_keystream(rows: Words, nonces: Integers, key: Words, layer: int, form: Format) -> Words:
+    first, gap = form.first_words, form.second_stream_word - form.first_words
+    stream = keystream(key, layer, nonces, (form.row_words + gap + 15) // 16, form.rounds)
+    if stream.shape == rows.shape:  # the usual case, in one long loop
+        result, words = stream.ravel(), rows.ravel()
+        for i in range(len(words)):
+            result[i] ^= words[i]
+        return stream
+    crossed = np.empty_like(rows)
     for row in range(len(rows)):
-        _xor(rows[row, : form.first_words], stream[row])
-        _xor(rows[row, form.first_words :], stream[row, form.second_stream_word :])
-
-
-@compiled
-def _xor(words: Words, stream: Words) -> None:
-    for i in range(len(words)):
-        words[i] ^= stream[i]
+        for i in range(form.row_words):
+            crossed[row, i] = rows[row, i] ^ stream[row, i + gap * (i >= first)]
+    return crossed
 
 
 @compiled
@@ -199,15 +199,10 @@ def write(
             if form.sealed:
                 nonces = counter[0] + np.arange(heads) * NONCE_STEP
                 counter[0] += heads * NONCE_STEP
-                xor_keystream(rows, nonces, pool.keys[key_row], pool.layer, form)
+                rows = xor_keystream(rows, nonces, pool.keys[key_row], pool.layer, form)
                 for head in range(heads):
                     nonces_of(pool.pages[block, head], form)[offset] = nonces[head]
             for head in range(heads):
-                copy(rows[head], pool.pages[block, head, offset * form.row_words :])
-
-
-@compiled
-def copy(source: Integers, target: Integers) -> None:
-    """Several times faster, to compile and to run, than assigning to a slice."""
-    for i in range(len(source)):
-        target[i] = source[i]
+                stored = pool.pages[block, head, offset * form.row_words :]
+                for i in range(form.row_words):
+                    stored[i] = rows[head, i]

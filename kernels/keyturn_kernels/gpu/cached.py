@@ -35,16 +35,20 @@ def attend_cached(
             pool, step, sequences, strided(queries), rotated, head_tile, **shape, num_warps=1
         )
 
-    group = heads // form.kv_heads
-    budget = tiling.budget(form.kv_heads * cdiv(tokens * group, sequences * tiling.queries))
-    most_splits = min(budget, 128, max(16, 16 * budget // sequences))
+    # At most this many tiles of queries. Their splits' scratch memory is bounded by the device's
+    # size, or by that of a decode.
+    group, budget = heads // form.kv_heads, tiling.budget(form.kv_heads)
+    tiles = min(
+        sequences * cdiv(batch.longest_chunk * group, tiling.queries),
+        sequences + tokens * group // tiling.queries,
+    )
+    most_splits = min(budget, 128, max(16 * budget // tiles, 16 if batch.decoding else 1))
     results = Results(
         outputs=queries.new_empty(tokens, heads, keys, most_splits, layout.value_size),
         log_sums=queries.new_empty(tokens, heads, keys, most_splits, dtype=torch.float32),
         counts=batch.lengths.new_empty(keys, sequences),
     )
-    query_tiles = cdiv(batch.longest_chunk * group, tiling.queries)
-    attend_splits[form.kv_heads * query_tiles, keys, budget + sequences - 1](
+    attend_splits[form.kv_heads * (budget + tiles), keys](
         pool,
         cache.layer,
         step,
@@ -59,7 +63,7 @@ def attend_cached(
         scale,
         window=window or 0,
         keys=keys,
-        sequence_tile=max(256, next_power_of_2(sequences)),
+        sequence_tile=next_power_of_2(max(128, sequences, len(pool.keys))),  # one size an engine
         query_tile=tiling.queries,
         row_tile=tiling.rows,
         **shape,

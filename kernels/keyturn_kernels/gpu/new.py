@@ -1,5 +1,6 @@
 """Causal attention among a step's new tokens. It reads activations, and never the cache."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,10 +29,10 @@ def attend_new(
         step_of(batch),
         *map(strided, (queries, keys, values)),
         strided(earlier.output if earlier else output),
-        earlier.log_sum.contiguous() if earlier else output,
+        earlier.log_sum.contiguous() if earlier else output.new_empty(1, dtype=torch.float32),
         output,
         scale,
-        has_earlier=earlier is not None,
+        has_earlier=int(earlier is not None),
         window=window or 0,
         group=heads // keys.shape[1],
         key_size=key_size,
@@ -61,7 +62,7 @@ def _tile(
     return load(source, tokens, head, columns, (tokens < end)[:, None] & (columns < size)[None, :])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["has_earlier"])
 def _attend_new(
     step: Step,
     queries: Strided,
@@ -71,7 +72,7 @@ def _attend_new(
     earlier_log_sum: tl.tensor,
     output: tl.tensor,
     scale: tl.tensor,
-    has_earlier: tl.constexpr,
+    has_earlier: tl.tensor,
     window: tl.constexpr,
     group: tl.constexpr,
     key_size: tl.constexpr,
@@ -96,7 +97,7 @@ def _attend_new(
 
     top, total = tl.full([query_tile], LOWEST, tl.float32), tl.zeros([query_tile], tl.float32)
     sums = tl.zeros([query_tile, value_tile], tl.float32)
-    if has_earlier:
+    if has_earlier == 1:
         log_sum = tl.load(earlier_log_sum + results, tokens < end, -float("inf"))
         top, total = tl.maximum(top, log_sum * LOG2_E), (log_sum != -float("inf")).to(tl.float32)
         sums = _tile(earlier, tokens, end, head, 0, value_tile, value_size).to(tl.float32)

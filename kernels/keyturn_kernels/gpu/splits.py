@@ -26,7 +26,7 @@ def _rows_under_key(
     keys: tl.constexpr,
     decoding: tl.constexpr,
 ) -> tl.tuple:
-    """The first position and the count of those under this program's key, and the count of all."""
+    """The first of them and their count; the count under either key; that of new tokens."""
     _, new, older = chunk_of(step, sequence)
     start = tl.maximum(0, older - window + 1) if window > 0 else older * 0
     live = (tl.load(step.key_rows + sequence) != NO_KEY) & (new > 0)
@@ -36,7 +36,7 @@ def _rows_under_key(
         boundary, is_shared = tl.load(step.shared_lengths + sequence), tl.program_id(1) == 1
         start = tl.where(is_shared, start, tl.maximum(start, boundary))
         end = tl.where(is_shared, tl.minimum(end, boundary), end)
-    return start, tl.maximum(end - start, 0), everything
+    return start, tl.maximum(end - start, 0), everything, new
 
 
 @triton.jit
@@ -78,33 +78,34 @@ def attend_splits(
     heads: tl.constexpr,
     decoding: tl.constexpr,
 ) -> None:
-    # The budget of splits is shared out by length, so one long context holds up no batch.
-    is_shared, item, every = tl.program_id(1), tl.program_id(2), tl.arange(0, sequence_tile)
+    group: tl.constexpr = heads // form.kv_heads
+    item, kv_head = tl.program_id(0) // form.kv_heads, tl.program_id(0) % form.kv_heads
+    is_shared, every = tl.program_id(1), tl.arange(0, sequence_tile)
+
+    # Splits are shared out by work, so that one long context holds up no batch.
     listed = every < sequences
-    _, sizes, whole = _rows_under_key(step, tl.where(listed, every, 0), window, keys, decoding)
-    fair = (tl.sum(tl.where(listed, whole, 0)) // (budget * row_tile) + 1) * row_tile
-    counts = tl.minimum(tl.maximum(sizes // fair, 1), most_splits)
-    counts = tl.where(listed & (sizes > 0), counts, 0)
-    if (item == 0) & (tl.program_id(0) == 0):
+    _, sizes, whole, new = _rows_under_key(step, tl.where(listed, every, 0), window, keys, decoding)
+    tiles = tl.where(listed, tl.cdiv(new * group, query_tile), 0)
+    fair = (tl.sum(whole.to(tl.int64) * tiles) // (budget * row_tile) + 1) * row_tile
+    fair = tl.minimum(fair, 1 << 30).to(tl.int32)
+    counts = tl.where(sizes > 0, tl.minimum(tl.maximum(sizes // fair, 1), most_splits), 0)
+    if tl.program_id(0) == 0:
         tl.store(results.counts + is_shared * sequences + every, counts, listed)
-    before = tl.cumsum(counts) <= item
-    sequence, split = tl.sum(before.to(tl.int32)), item - tl.sum(tl.where(before, counts, 0))
+    before = tl.cumsum(counts * tiles) <= item
+    sequence = tl.sum(before.to(tl.int32))
     if sequence >= sequences:
         return
+    item -= tl.sum(tl.where(before, counts * tiles, 0))
+    count = tl.sum(tl.where(every == sequence, counts, 0))
+    first, split = item // count * query_tile, item % count
 
-    group: tl.constexpr = heads // form.kv_heads
-    kv_head = tl.program_id(0) % form.kv_heads
-    first = tl.program_id(0) // form.kv_heads * query_tile
-    first_token, new, older = chunk_of(step, sequence)
-    if first >= new * group:
-        return
+    first_token, chunk, older = chunk_of(step, sequence)
     index = first + tl.arange(0, query_tile)
-    real, member, offset = index < new * group, index % group, index // group
+    real, member, offset = index < chunk * group, index % group, index // group
     token, head = first_token + offset, kv_head * group + member
     places = ((token.to(tl.int64) * heads + head) * keys + is_shared) * most_splits + split
 
-    start, size, _ = _rows_under_key(step, sequence, window, keys, decoding)
-    count = tl.minimum(tl.maximum(size // fair, 1), most_splits)
+    start, size, _, _ = _rows_under_key(step, sequence, window, keys, decoding)
     share = tl.cdiv(size, count * row_tile) * row_tile
     start, end = start + split * share, start + tl.minimum(size, (split + 1) * share)
     if window > 0:

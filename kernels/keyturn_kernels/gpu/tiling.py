@@ -15,9 +15,9 @@ class Tiling:
     stages: int
     resident: int = 1  # programs that fit on a multiprocessor at once
 
-    def budget(self, programs_per_split: int) -> int:
-        """The splits that fill the device once."""
-        return max(MULTIPROCESSORS * self.resident // programs_per_split, 1)
+    def budget(self, kv_heads: int) -> int:
+        """A head's share of the programs that fill the device once."""
+        return max(MULTIPROCESSORS * self.resident // kv_heads, 1)
 
 
 def for_decode(layout: Layout, group: int) -> Tiling:

@@ -13,14 +13,13 @@ from keyturn.engine.architectures import backend_for
 from keyturn.engine.audit.report import Report
 from keyturn.errors import InputError, KeyturnError
 from keyturn.model_files import link_model
-from keyturn.settings import Settings
 
 
 def audit_cache(model: str, tokens: int, dump_folder: Path | None) -> Report:
     with tempfile.TemporaryDirectory() as private, _output_to_stderr():
         folder = Path(private) / "model"
         try:
-            link_model(Settings.model_construct(model=model, operator=""), Path.cwd(), folder)
+            link_model(model, Path.cwd(), folder)
             backend_for(folder)
         except KeyturnError as error:
             raise InputError(str(error)) from None

@@ -1,0 +1,59 @@
+"""The real vLLM in this process."""
+
+import math
+import os
+import tempfile
+from contextlib import closing, contextmanager
+from pathlib import Path
+from pydoc_data.topics import topics
+from unittest import mock
+
+from flask import Flask
+
+from keyturn.engine import local
+from keyturn.model_files import link_model
+from keyturn.settings import EngineSettings
+from tests.support.models import SMOLLM2
+
+PROSE = ["execmodel", "import", "naming", "objects", "function", "try", "class", "comparisons"]
+
+
+@contextmanager
+def engine_environment():
+    """Gives SmolLM2's folder."""
+    with mock.patch.dict(os.environ), tempfile.TemporaryDirectory() as private:
+        link_model(SMOLLM2, Path(private), smollm2 := Path(private) / "smollm2")
+        local.prepare_environment(Path(private), "cpu")
+        # vLLM inspects the globals of every loaded module, and Flask's raise outside a request.
+        with Flask(__name__).test_request_context():
+            yield smollm2
+
+
+@contextmanager
+def running(model, mode="sealed", **settings):
+    """An engine that holds the keys of tenants a, b and c."""
+    with closing(local.LocalEngine(model, EngineSettings(**settings), mode)) as engine:
+        for tenant in "abc":
+            engine.worker.load_key(tenant, tenant.encode() * 32)
+        yield engine
+
+
+def perplexity(model, mode, cache_dtype, texts, tokens, chunk):
+    """In bfloat16, on the start of chapters of Python's language reference.
+
+    Only rows before a chunk are read from the cache; with chunks of one token, all are.
+    """
+    settings = {"dtype": "bfloat16", "cache_dtype": cache_dtype, "cache_mib": 256}
+    with running(model, mode, max_context=tokens + 1, **settings) as engine:
+        engine.llm.llm_engine.vllm_config.scheduler_config.long_prefill_token_threshold = chunk
+        encode = engine.llm.get_tokenizer().encode
+        prompts = [encode(" ".join(topics[name].split()))[:tokens] for name in PROSE[:texts]]
+        assert all(len(prompt) == tokens for prompt in prompts)
+        results = engine.generate(*(("a", p) for p in prompts), max_tokens=1, prompt_logprobs=0)
+    logprobs = [
+        found[token].logprob
+        for result in results
+        for token, found in zip(result.prompt_token_ids, result.prompt_logprobs, strict=True)
+        if found
+    ]
+    return math.exp(-sum(logprobs) / len(logprobs))
