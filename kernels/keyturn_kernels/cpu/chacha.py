@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
-from numba.core.cgutils import alloca_once_value, for_range
+from numba.core.cgutils import alloca_once_value, for_range, get_or_insert_function, voidptr_t
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -72,14 +72,30 @@ def _blocks(_: Any, key: Any, layer: Any, numbers: Any, rounds: Any, out: Any, s
     return types.void(key, types.int64, numbers, types.int64, out, types.int64), generate
 
 
+@intrinsic
+def prefetch(_: Any, words: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        address = builder.bitcast(builder.gep(array.data, [arguments[1]]), voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [voidptr_t, _WORD, _WORD, _WORD])
+        function = get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _WORD(0), _WORD(3), _WORD(1)])  # read, keep, data
+
+    return types.void(words, types.int64), generate
+
+
 @njit(cache=True)
-def keystream(key: Words, layer: int, nonces: NDArray[np.int64], blocks: int, rounds: int) -> Words:
-    """`[len(nonces), 16 * blocks]` words."""
+def keystream(
+    key: Words, layer: int, nonces: NDArray[np.int64], blocks: int, rounds: int, wanted: Words
+) -> Words:
+    """`[len(nonces), 16 * blocks]` words. Meanwhile as many of `wanted` are fetched from memory."""
     count = len(nonces) * blocks
     numbers, out = np.empty(count + LANES, np.int64), np.empty((count + LANES) * 16, np.uint32)
     for row in range(len(nonces)):
         for block in range(blocks):
             numbers[np.uint64(row * blocks + block)] = nonces[row] + block
     for start in range(0, count, LANES):
+        for lane in range(LANES):
+            prefetch(wanted, 16 * (start + lane))
         _blocks(key, layer, numbers, rounds, out, start)
     return out[: count * 16].reshape(len(nonces), 16 * blocks)

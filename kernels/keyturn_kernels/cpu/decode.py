@@ -3,6 +3,7 @@
 import numpy as np
 from numba import njit, prange
 
+from keyturn_kernels.cpu.chacha import prefetch
 from keyturn_kernels.cpu.rows import (
     Floats,
     Format,
@@ -87,7 +88,7 @@ def _attend(
                 rotate(queries[member, form.first_size :], signs, form.first_size, False)
 
     top, total = np.full(group, -np.inf, np.float32), np.zeros(group, np.float32)
-    scores = np.empty(form.block_size, np.float32)
+    weights = np.empty((group, form.block_size), np.float32)
     while position < end:
         block, offset = divmod(position, form.block_size)
         count = min(form.block_size - offset, end - position)
@@ -96,17 +97,27 @@ def _attend(
         stored = page[offset * form.row_words : (offset + count) * form.row_words]
         words = stored.reshape(count, form.row_words)
         if form.sealed:
+            if position < end:  # the next page's nonces, for which all its work would wait
+                following = pool.pages[blocks[sequence, block + 1], head]
+                prefetch(following, form.block_size * form.row_words)
+                prefetch(following, len(following) - 1)
             nonces = nonces_of(page, form)[offset : offset + count]
             words = xor_keystream(words, nonces, pool.keys[key_row], pool.layer, form)
         rows = decode(words, form)
+        _score(queries, rows, weights)
         for member in range(group):
-            _score(queries[member], rows, scores)
-            highest = max(top[member], scores[:count].max())
-            fade, top[member] = np.exp(top[member] - highest), highest
+            highest = top[member]
             for row in range(count):
-                scores[row] = np.exp(scores[row] - highest)
-            total[member] = total[member] * fade + scores[:count].sum()
-            _accumulate(output[member], fade, scores, rows, np.uint64(form.value_start))
+                highest = max(highest, weights[member, row])
+            if highest > top[member]:
+                fade, top[member] = np.exp(top[member] - highest), highest
+                total[member] *= fade
+                for d in range(form.value_size):
+                    output[member, d] *= fade
+            for row in range(form.block_size):
+                weights[member, row] = np.exp(weights[member, row] - highest) if row < count else 0
+                total[member] += weights[member, row]
+        _accumulate(output, weights, rows, np.uint64(form.value_start))
 
     for member in range(group):
         for d in range(form.value_size):
@@ -117,19 +128,34 @@ def _attend(
 
 
 @compiled
-def _score(query: Floats, rows: Floats, scores: Floats) -> None:
-    for row in range(len(rows)):
-        score = np.float32(0)
-        for d in range(len(query)):
-            score += query[d] * rows[row, d]
-        scores[row] = score
+def _four(first: int, count: int) -> tuple[np.uint64, ...]:
+    """Rows go four at a time, for fewer loads. Past the end, the last one stands in."""
+    b, c, d = min(first + 1, count - 1), min(first + 2, count - 1), min(first + 3, count - 1)
+    return np.uint64(first), np.uint64(b), np.uint64(c), np.uint64(d)
 
 
 @compiled
-def _accumulate(output: Floats, fade: float, weights: Floats, rows: Floats, start: int) -> None:
-    for d in range(len(output)):
-        output[d] *= fade
-    for row in range(len(rows)):
-        weight = weights[row]
-        for d in range(len(output)):
-            output[d] += weight * rows[row, start + np.uint64(d)]
+def _score(queries: Floats, rows: Floats, scores: Floats) -> None:
+    for first in range(0, len(rows), 4):
+        a, b, c, d = _four(first, len(rows))
+        for member in range(len(queries)):
+            w = x = y = z = np.float32(0)
+            for i in range(queries.shape[1]):
+                query = queries[member, i]
+                w, x = w + query * rows[a, i], x + query * rows[b, i]
+                y, z = y + query * rows[c, i], z + query * rows[d, i]
+            scores[member, a], scores[member, b], scores[member, c], scores[member, d] = w, x, y, z
+
+
+@compiled
+def _accumulate(output: Floats, weights: Floats, rows: Floats, start: np.uint64) -> None:
+    for first in range(0, len(rows), 4):
+        a, b, c, d = _four(first, len(rows))
+        for member in range(len(output)):
+            w, x = weights[member, first], weights[member, first + 1]
+            y, z = weights[member, first + 2], weights[member, first + 3]
+            for i in range(output.shape[1]):
+                j = start + np.uint64(i)
+                output[member, i] += (
+                    w * rows[a, j] + x * rows[b, j] + y * rows[c, j] + z * rows[d, j]
+                )

@@ -106,13 +106,16 @@ def rotate(row: Floats, signs: Integers, start: int, inverse: bool) -> None:
 
 @compiled
 def _mix(row: Floats, run: int) -> None:
-    half = 1
-    while half < run:
-        for pair in range(len(row) // 2):
-            low = np.uint64(pair + (pair & -half))  # unsigned, to skip Python's wrap-around
-            high = low + np.uint64(half)
-            row[low], row[high] = row[low] + row[high], row[low] - row[high]
-        half *= 2
+    """Every stage of butterflies pairs neighbours, so that each is one loop that vectorises."""
+    half, spare = np.uint64(run // 2), np.empty(run, np.float32)
+    for first in range(0, len(row), run):
+        own = row[first : first + run]
+        for _ in range(int(np.log2(run))):
+            for i in range(run // 2):
+                low, high = own[np.uint64(2 * i)], own[np.uint64(2 * i + 1)]
+                spare[i], spare[half + np.uint64(i)] = low + high, low - high
+            for i in range(run):
+                own[i] = spare[i]
     runs = len(row) // run
     if runs > 1:
         for first in range(run):
@@ -124,7 +127,7 @@ def _mix(row: Floats, run: int) -> None:
 @compiled
 def xor_keystream(rows: Words, nonces: Integers, key: Words, layer: int, form: Format) -> Words:
     first, gap = form.first_words, form.second_stream_word - form.first_words
-    stream = keystream(key, layer, nonces, (form.row_words + gap + 15) // 16, form.rounds)
+    stream = keystream(key, layer, nonces, (form.row_words + gap + 15) // 16, form.rounds, rows)
     if stream.shape == rows.shape:  # the usual case, in one long loop
         result, words = stream.ravel(), rows.ravel()
         for i in range(len(words)):
