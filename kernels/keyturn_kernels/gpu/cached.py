@@ -1,7 +1,7 @@
 """Attention over cached rows, which are unsealed in registers and never stored plain.
 
-Three launches: rotate the queries; attend to each split of each context, under one key; merge the
-splits and rotate back. No grid depends on a length, so a CUDA graph can replay them.
+Four launches: rotate the queries; plan the splits; attend to each, under one key; merge them and
+rotate back. No grid depends on a length, so a CUDA graph can replay them.
 """
 
 import torch
@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from keyturn_kernels.gpu.arguments import pool_of, step_of, strided
 from keyturn_kernels.gpu.geometry import geometry_of
+from keyturn_kernels.gpu.plan import TASK_FIELDS, plan_splits
 from keyturn_kernels.gpu.queries import merge_splits, rotate_queries
 from keyturn_kernels.gpu.splits import Results, attend_splits
 from keyturn_kernels.gpu.tiling import Tiling
@@ -48,24 +49,39 @@ def attend_cached(
         log_sums=queries.new_empty(tokens, heads, keys, most_splits, dtype=torch.float32),
         counts=batch.lengths.new_empty(keys, sequences),
     )
+    tasks = batch.lengths.new_empty(keys, budget + tiles, TASK_FIELDS.value)
+    cut = {
+        "window": window or 0,
+        "keys": keys,
+        "query_tile": tiling.queries,
+        "row_tile": tiling.rows,
+    }
+    plan_splits[budget + tiles, keys](
+        step,
+        sequences,
+        budget,
+        most_splits,
+        tasks,
+        results.counts,
+        group=group,
+        sequence_tile=next_power_of_2(max(32, sequences, len(pool.keys))),  # one size an engine
+        decoding=batch.decoding,
+        **cut,
+        num_warps=4,
+    )
     attend_splits[form.kv_heads * (budget + tiles), keys](
         pool,
         cache.layer,
         step,
-        sequences,
+        tasks,
         batch.blocks,
         batch.blocks.stride(0),
         strided(rotated),
         len(rotated) - tokens,
         results,
-        budget,
         most_splits,
         scale,
-        window=window or 0,
-        keys=keys,
-        sequence_tile=next_power_of_2(max(128, sequences, len(pool.keys))),  # one size an engine
-        query_tile=tiling.queries,
-        row_tile=tiling.rows,
+        **cut,
         **shape,
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keyturn_kernels.gpu.arguments import NO_KEY, Pool, Step, Strided, chunk_of, load
+from keyturn_kernels.gpu.arguments import Pool, Step, Strided, chunk_of, load
 from keyturn_kernels.gpu.chacha import load_key
+from keyturn_kernels.gpu.plan import load_task
 from keyturn_kernels.gpu.rows import open_strip
 from keyturn_kernels.gpu.softmax import LOG2_E, LOWEST, finish, weigh
 
@@ -19,59 +20,27 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def _rows_under_key(
-    step: Step,
-    sequence: tl.tensor,
-    window: tl.constexpr,
-    keys: tl.constexpr,
-    decoding: tl.constexpr,
-) -> tl.tuple:
-    """The first of them and their count; the count under either key; that of new tokens."""
-    _, new, older = chunk_of(step, sequence)
-    start = tl.maximum(0, older - window + 1) if window > 0 else older * 0
-    live = (tl.load(step.key_rows + sequence) != NO_KEY) & (new > 0)
-    end = tl.where(live, older + decoding, start)
-    everything = end - start
-    if keys == 2:
-        boundary, is_shared = tl.load(step.shared_lengths + sequence), tl.program_id(1) == 1
-        start = tl.where(is_shared, start, tl.maximum(start, boundary))
-        end = tl.where(is_shared, tl.minimum(end, boundary), end)
-    return start, tl.maximum(end - start, 0), everything, new
-
-
-@triton.jit
 def _multiply(a: tl.tensor, b: tl.tensor, sums: tl.tensor, transposed: tl.constexpr) -> tl.tensor:
     """`sums + a @ b`, from `b.T` if transposed. That puts the cache's rows on the long side of
     Hopper's matrix instruction, which a decode's few queries cannot fill."""
     return tl.dot(b, a.T, sums.T, "ieee").T if transposed else tl.dot(a, b, sums, "ieee")
 
 
-@triton.jit(
-    do_not_specialize=[
-        "layer",
-        "sequences",
-        "table_stride",
-        "shared_queries",
-        "budget",
-        "most_splits",
-    ]
-)
+@triton.jit(do_not_specialize=["layer", "table_stride", "shared_queries", "most_splits"])
 def attend_splits(
     pool: Pool,
     layer: tl.tensor,
     step: Step,
-    sequences: tl.tensor,
+    tasks: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
     queries: Strided,
     shared_queries: tl.tensor,
     results: Results,
-    budget: tl.tensor,
     most_splits: tl.tensor,
     scale: tl.tensor,
     window: tl.constexpr,
     keys: tl.constexpr,
-    sequence_tile: tl.constexpr,
     query_tile: tl.constexpr,
     row_tile: tl.constexpr,
     form: tl.constexpr,
@@ -79,37 +48,16 @@ def attend_splits(
     decoding: tl.constexpr,
 ) -> None:
     group: tl.constexpr = heads // form.kv_heads
-    item, kv_head = tl.program_id(0) // form.kv_heads, tl.program_id(0) % form.kv_heads
-    is_shared, every = tl.program_id(1), tl.arange(0, sequence_tile)
-
-    # Splits are shared out by work, so that one long context holds up no batch.
-    listed = every < sequences
-    _, sizes, whole, new = _rows_under_key(step, tl.where(listed, every, 0), window, keys, decoding)
-    tiles = tl.where(listed, tl.cdiv(new * group, query_tile), 0)
-    fair = (tl.sum(whole.to(tl.int64) * tiles) // (budget * row_tile) + 1) * row_tile
-    fair = tl.minimum(fair, 1 << 30).to(tl.int32)
-    counts = tl.where(sizes > 0, tl.minimum(tl.maximum(sizes // fair, 1), most_splits), 0)
-    if tl.program_id(0) == 0:
-        tl.store(results.counts + is_shared * sequences + every, counts, listed)
-    before = tl.cumsum(counts * tiles) <= item
-    sequence = tl.sum(before.to(tl.int32))
-    if sequence >= sequences:
+    is_shared, kv_head = tl.program_id(1), tl.program_id(0) % form.kv_heads
+    number = (is_shared * tl.num_programs(0) + tl.program_id(0)) // form.kv_heads
+    sequence, first, split, start, end = load_task(tasks, number)
+    if sequence < 0:
         return
-    item -= tl.sum(tl.where(before, counts * tiles, 0))
-    count = tl.sum(tl.where(every == sequence, counts, 0))
-    first, split = item // count * query_tile, item % count
-
     first_token, chunk, older = chunk_of(step, sequence)
     index = first + tl.arange(0, query_tile)
     real, member, offset = index < chunk * group, index % group, index // group
     token, head = first_token + offset, kv_head * group + member
     places = ((token.to(tl.int64) * heads + head) * keys + is_shared) * most_splits + split
-
-    start, size, _, _ = _rows_under_key(step, sequence, window, keys, decoding)
-    share = tl.cdiv(size, count * row_tile) * row_tile
-    start, end = start + split * share, start + tl.minimum(size, (split + 1) * share)
-    if window > 0:
-        start = tl.maximum(start, older + first // group - window + 1)
     if start >= end:
         tl.store(results.log_sums + places, -float("inf"), real)
         return
