@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from keyturn_kernels.gpu import tiling
 from keyturn_kernels.gpu.arguments import pool_of, step_of, strided
 from keyturn_kernels.gpu.geometry import geometry_of
 from keyturn_kernels.gpu.plan import TASK_FIELDS, plan_splits
 from keyturn_kernels.gpu.queries import merge_splits, rotate_queries
 from keyturn_kernels.gpu.splits import Results, attend_splits
-from keyturn_kernels.gpu.tiling import Tiling
 from keyturn_kernels.interface import Batch, Cache, Partial
 
 
 def attend_cached(
-    cache: Cache, batch: Batch, queries: Tensor, scale: float, window: int | None, tiling: Tiling
+    cache: Cache, batch: Batch, queries: Tensor, scale: float, window: int | None
 ) -> Partial:
     layout, (tokens, heads, _) = cache.layout, queries.shape
     form = geometry_of(layout, cache.pages.shape[1])
+    group = heads // form.kv_heads
+    tile = tiling.for_decode(layout, group) if batch.decoding else tiling.for_context(layout)
     pool, step, sequences = pool_of(cache), step_of(batch), len(batch.lengths)
     shape = {"form": form, "heads": heads, "decoding": batch.decoding}
     keys = 2 if batch.shared else 1
@@ -38,10 +40,10 @@ def attend_cached(
 
     # At most this many tiles of queries. Their splits' scratch memory is bounded by the device's
     # size, or by that of a decode.
-    group, budget = heads // form.kv_heads, tiling.budget(form.kv_heads)
+    budget = tile.budget(form.kv_heads)
     tiles = min(
-        sequences * cdiv(batch.longest_chunk * group, tiling.queries),
-        sequences + tokens * group // tiling.queries,
+        sequences * cdiv(batch.longest_chunk * group, tile.queries),
+        sequences + tokens * group // tile.queries,
     )
     most_splits = min(budget, 128, max(16 * budget // tiles, 16 if batch.decoding else 1))
     results = Results(
@@ -53,8 +55,8 @@ def attend_cached(
     cut = {
         "window": window or 0,
         "keys": keys,
-        "query_tile": tiling.queries,
-        "row_tile": tiling.rows,
+        "query_tile": tile.queries,
+        "row_tile": tile.rows,
     }
     plan_splits[budget + tiles, keys](
         step,
@@ -83,8 +85,8 @@ def attend_cached(
         scale,
         **cut,
         **shape,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
 
     merged = Partial(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keyturn_kernels.gpu.arguments import NO_KEY, Step, Strided, chunk_of, load, step_of, strided
 from keyturn_kernels.gpu.softmax import LOG2_E, LOWEST, finish, weigh
-from keyturn_kernels.gpu.tiling import Tiling
+from keyturn_kernels.gpu.tiling import for_new_tokens
 from keyturn_kernels.interface import Batch, Partial
 
 
@@ -19,9 +19,9 @@ def attend_new(
     scale: float,
     window: int | None,
     earlier: Partial | None,
-    tiling: Tiling,
 ) -> Tensor:
     (tokens, heads, key_size), value_size = queries.shape, values.shape[-1]
+    tiling = for_new_tokens(value_size)
     output = queries.new_zeros(tokens, heads, value_size)
     # Two tiles of a power of two each waste nothing on sizes such as 96 and 192.
     main = max(16, 1 << key_size.bit_length() - 1)
