@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from keyturn_attestation.claims import CacheMode, Document
-from keyturn_policies.release import Operator
+from keyturn_policies.pins import Operator
 
 
 class EngineSettings(Document):

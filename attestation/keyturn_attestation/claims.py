@@ -1,11 +1,14 @@
 """What evidence says once it is verified. A policy decides on these types alone."""
 
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 CacheMode = Literal["sealed", "rotated"]
+Platform = Literal["snp", "tdx", "azure"]
+Product = Literal["milan", "genoa", "turin"]
 
 
 class Document(BaseModel):
@@ -30,6 +33,15 @@ class Sharing(Document):
     pool_q: float = 0.0
 
 
+class GpuMode(Document):
+    """The driver's unsigned answers, which count because the measured attester asks for them."""
+
+    confidential: bool
+    developer_tools: bool
+    production: bool
+    plain_links: bool  # protected PCIe mode, in which GPUs talk to each other in the clear
+
+
 class Statement(Document):
     """Everything that bears on a tenant's secrecy, as the attester vouches for it."""
 
@@ -42,32 +54,145 @@ class Statement(Document):
     cache_mode: CacheMode
     sharing: Sharing
     operator: str
+    gpu_mode: GpuMode | None = None
 
 
-class CpuClaims(Document):
+class SnpClaims(Document):
     platform: Literal["snp"] = "snp"
+    version: int
+    product: Product
+    signer: Literal["vcek", "vlek"]
     measurement: str
+    report_data: str
     chip_id: str
+    id_key: str
+    family_id: str
+    image_id: str
     debug: bool
     migration_agent: bool
     vmpl: int
+    alias_check: bool
+    tcb: dict[str, dict[str, int]]  # reported, committed, launch and current, by component
+    mitigations: dict[str, int]  # launch and current; zero before report version 5
+
+    @property
+    def registers(self) -> dict[str, str]:
+        return {"measurement": self.measurement}
+
+
+class TdxClaims(Document):
+    platform: Literal["tdx"] = "tdx"
+    version: int
+    fmspc: str
+    status: str
+    advisories: list[str]
+    debug: bool
+    migratable: bool
+    registers: dict[str, str]  # mrtd and rtmr0 to rtmr3
+    report_data: str
+
+
+class AzureClaims(Document):
+    platform: Literal["azure"] = "azure"
+    snp: SnpClaims  # its measurement is the paravisor's
+    registers: dict[str, str]  # pcr0 to pcr23, of the SHA-256 bank
+    nonce: str
+
+
+CpuClaims = SnpClaims | TdxClaims | AzureClaims
 
 
 class GpuClaims(Document):
+    architecture: Literal["hopper", "blackwell"]
     driver: str
     vbios: str
+
+
+# For each platform: the registers that an image must pin, those that it may, and their hex digits.
+REGISTERS: dict[Platform, tuple[list[str], list[str], int]] = {
+    "snp": (["measurement"], [], 96),
+    "tdx": (["mrtd", "rtmr0", "rtmr1", "rtmr2", "rtmr3"], [], 96),
+    # The host can add kernel arguments and credentials without changing PCR 4 or 11.
+    "azure": (["pcr4", "pcr9", "pcr11", "pcr12", "pcr13"], [f"pcr{n}" for n in range(24)], 64),
+}
+
+
+def platform_of(image: dict[str, str]) -> Platform:
+    for platform, (required, optional, _) in REGISTERS.items():
+        if image.keys() & {*required, *optional}:
+            return platform
+    raise ValueError("should pin a measurement, or mrtd and RTMRs, or PCRs")
+
+
+def _complete(typed: dict[str, str]) -> dict[str, str]:
+    image = {name.lower(): value.strip().lower() for name, value in typed.items()}
+    if len(image) < len(typed):
+        raise ValueError("names a register twice")
+    required, optional, digits = REGISTERS[platform_of(image)]
+    if missing := [name for name in required if name not in image]:
+        raise ValueError(f"should also pin {', '.join(missing)}")
+    for name, value in image.items():
+        if name not in required + optional:
+            raise ValueError(f"{name[:80]} does not go with {required[0]}")
+        if not re.fullmatch(f"[0-9a-f]{{{digits}}}", value):
+            raise ValueError(f"{name} should have {digits} hex digits")
+    return image
+
+
+def _launch_measurement(value: Any) -> Any:
+    return {"measurement": value} if isinstance(value, str) else value
+
+
+def _version(text: str) -> str:
+    version = text.strip().lower().removeprefix("v")
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){0,3}", version):
+        raise ValueError("should be up to four numbers with dots between them, such as 1.2.0")
+    return version
+
+
+def version_order(version: str) -> list[int]:
+    return [*map(int, version.split(".")), 0, 0, 0][:4]
+
+
+# Register names and their values. A string alone is an SEV-SNP launch measurement.
+Image = Annotated[dict[str, str], BeforeValidator(_launch_measurement), AfterValidator(_complete)]
+Version = Annotated[str, AfterValidator(_version)]
+
+
+class Manifest(Document):
+    """A release's images, as its maker signs them."""
+
+    format: Literal["keyturn-release"]
+    version: Literal[1]
+    release: Version
+    images: list[Image] = Field(min_length=1)
+
+
+class Identity(Document):
+    """A keyless Sigstore signer. `{version}` in `name` stands for the manifest's release."""
+
+    name: str = Field(min_length=1)
+    issuer: str = Field(min_length=1)
+
+
+class Signers(Document):
+    """Whose release manifests count."""
+
+    identities: list[Identity] = []
+    keys: list[str] = []  # public keys, as PEM
 
 
 class Claims(Document):
     simulated: bool
     statement: Statement
     cpu: CpuClaims
-    gpu: GpuClaims
+    gpus: list[GpuClaims]
+    release: Manifest | None = None
 
 
 @dataclass(frozen=True)
 class Check:
-    """One fact, and whether it held. `passed` is None where the check could not apply."""
+    """One fact, and whether it held. `passed` is None where it was not checked."""
 
     name: str
     passed: bool | None
@@ -79,5 +204,7 @@ class Roots:
     """SHA-256 fingerprints of the certificates that chains must end in."""
 
     amd: frozenset[str]
+    intel: frozenset[str]
     nvidia: frozenset[str]
+    nvidia_rim: frozenset[str]
     simulated: bool

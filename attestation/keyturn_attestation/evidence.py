@@ -1,100 +1,146 @@
 """The evidence document, and how its parts are bound to one another.
 
 GPU nonce       = SHA-256(challenges' Merkle root, statement)
-CPU report data = SHA-512(GPU nonce, GPU report, GPU chain)
+CPU report data = SHA-512(GPU nonce, each GPU's report and chain)
+
+Collateral is not bound, since its vendor signs it. Chains are DER, leaf first.
 """
 
 import hashlib
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, Protocol
 
-from pydantic import Field, ValidationError
+from pydantic import Field, RootModel
 
-from keyturn_attestation import merkle, nvidia, snp
-from keyturn_attestation.claims import Check, Claims, Document, Roots, Statement
-from keyturn_attestation.errors import InvalidEvidence
+from keyturn_attestation import merkle
+from keyturn_attestation.claims import Document, GpuMode
 
 CHALLENGE_SIZE = 32
+MAX_EVIDENCE_BYTES = 2 << 20
+MAX_GPUS = 8
+
 Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
+Chain = Annotated[list[bytes], Field(max_length=8)]
 
 
 class Challenge(Document):
     challenge: Bytes32
 
 
-class SignedReport(Document):
+class SnpEvidence(Document):
+    platform: Literal["snp"] = "snp"
     report: bytes
-    chain: list[bytes]  # DER, leaf first
+    chain: Chain
+    crl: bytes | None = None
+
+
+class TdxEvidence(Document):
+    platform: Literal["tdx"] = "tdx"
+    quote: bytes
+    collateral: str  # dcap-qvl's JSON
+    event_log: bytes | None = None
+
+
+class AzureEvidence(Document):
+    """The quote's nonce is the SHA-256 of the CPU report data, which would not fit."""
+
+    platform: Literal["azure"] = "azure"
+    hcl_report: bytes
+    chain: Chain
+    crl: bytes | None = None
+    quote: bytes  # TPMS_ATTEST
+    signature: bytes  # the bare RSA signature
+    pcrs: Annotated[list[Bytes32], Field(max_length=24)]
+
+
+CpuEvidence = Annotated[SnpEvidence | TdxEvidence | AzureEvidence, Field(discriminator="platform")]
+
+
+class GpuEvidence(Document):
+    report: bytes
+    chain: Chain
+    driver_rim: bytes | None = None
+    vbios_rim: bytes | None = None
+    ocsp: Annotated[list[bytes], Field(max_length=24)] = []  # DER, for all three chains
+
+
+class SignedManifest(Document):
+    manifest: bytes
+    bundle: bytes  # Sigstore's JSON
 
 
 class Evidence(Document):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     challenge: Bytes32
     path: Annotated[list[Bytes32], Field(max_length=32)]
     statement: str  # JSON, as text, since these very bytes are bound
-    nvidia: SignedReport
-    snp: SignedReport
+    cpu: CpuEvidence
+    gpus: Annotated[list[GpuEvidence], Field(min_length=1, max_length=MAX_GPUS)]
+    release: SignedManifest | None = None
+
+
+class _Version1(Document):
+    version: Literal[1]
+    challenge: Bytes32
+    path: Annotated[list[Bytes32], Field(max_length=32)]
+    statement: str
+    snp: SnpEvidence
+    nvidia: GpuEvidence
+
+
+class AnyEvidence(RootModel[Annotated[Evidence | _Version1, Field(discriminator="version")]]):
+    """Evidence as any release has written it."""
+
+    @property
+    def current(self) -> Evidence:
+        if isinstance(old := self.root, Evidence):
+            return old
+        parts = old.model_dump(include={"challenge", "path", "statement"})
+        return Evidence(**parts, cpu=old.snp, gpus=[old.nvidia])
 
 
 class Hardware(Protocol):
-    def gpu_report(self, nonce: bytes) -> SignedReport: ...
+    """Each of these may raise CollectionFailed."""
 
-    def cpu_report(self, report_data: bytes) -> SignedReport: ...
+    def gpu_mode(self) -> GpuMode: ...
+
+    def gpu_evidence(self, nonce: bytes) -> list[GpuEvidence]: ...
+
+    def cpu_evidence(self, report_data: bytes) -> CpuEvidence: ...
 
 
-def collect(hardware: Hardware, statement: str, challenges: Sequence[bytes]) -> list[Evidence]:
-    """Answer all the challenges with one pair of reports."""
-    root, paths = merkle.build(challenges)
+def collect(
+    hardware: Hardware, statement: str, root: bytes, release: SignedManifest | None = None
+) -> Evidence:
+    """One round of reports for all the challenges under `root`. `answer` gives each its own."""
     nonce = gpu_nonce(root, statement)
-    gpu = hardware.gpu_report(nonce)
-    cpu = hardware.cpu_report(cpu_report_data(nonce, gpu))
+    gpus = hardware.gpu_evidence(nonce)
+    cpu = hardware.cpu_evidence(cpu_report_data(nonce, gpus))
+    return Evidence(
+        challenge=root, path=[], statement=statement, cpu=cpu, gpus=gpus, release=release
+    )
+
+
+def answer(challenges: Sequence[bytes], collect: Callable[[bytes], Evidence]) -> list[Evidence]:
+    root, paths = merkle.build(challenges)
+    shared = collect(root)
     return [
-        Evidence(challenge=challenge, path=path, statement=statement, nvidia=gpu, snp=cpu)
+        shared.model_copy(update={"challenge": challenge, "path": path})
         for challenge, path in zip(challenges, paths, strict=True)
     ]
-
-
-def verify(evidence: Evidence, roots: Roots, at: datetime) -> tuple[list[Check], Claims | None]:
-    """Check that the hardware vouches for the statement and for `evidence.challenge`.
-
-    There are claims only if it does. Whether that challenge is fresh, only its author can tell.
-    """
-    nonce = gpu_nonce(merkle.root(evidence.challenge, evidence.path), evidence.statement)
-    report_data = cpu_report_data(nonce, evidence.nvidia)
-    checks, cpu, gpu = [], None, None
-    try:
-        cpu = snp.verify(evidence.snp.report, evidence.snp.chain, report_data, roots.amd, at)
-        checks.append(Check("cpu report", True, "SEV-SNP: chain, signature and binding hold"))
-    except InvalidEvidence as error:
-        checks.append(Check("cpu report", False, str(error)))
-    try:
-        gpu = nvidia.verify(evidence.nvidia.report, evidence.nvidia.chain, nonce, roots.nvidia, at)
-        checks.append(Check("gpu report", True, "NVIDIA: chain, signature and nonce hold"))
-    except InvalidEvidence as error:
-        checks.append(Check("gpu report", False, str(error)))
-    if cpu is None or gpu is None:
-        return checks, None
-
-    try:
-        statement = Statement.model_validate_json(evidence.statement)
-    except ValidationError:
-        return [*checks, Check("statement", False, "in a format that this release lacks")], None
-    # A signature alone says nothing of stolen keys or old firmware, so real hardware fails closed.
-    checks.append(
-        Check("firmware", None, "the hardware is simulated, and protects nothing")
-        if roots.simulated
-        else Check("firmware", False, "this release cannot check revocation or firmware versions")
-    )
-    return checks, Claims(simulated=roots.simulated, statement=statement, cpu=cpu, gpu=gpu)
 
 
 def gpu_nonce(root: bytes, statement: str) -> bytes:
     return hashlib.sha256(_join(b"keyturn gpu nonce v1", root, statement.encode())).digest()
 
 
-def cpu_report_data(nonce: bytes, gpu: SignedReport) -> bytes:
-    return hashlib.sha512(_join(b"keyturn report data v1", nonce, gpu.report, *gpu.chain)).digest()
+def cpu_report_data(nonce: bytes, gpus: Sequence[GpuEvidence]) -> bytes:
+    parts = (part for gpu in gpus for part in (gpu.report, *gpu.chain))
+    return hashlib.sha512(_join(b"keyturn report data v1", nonce, *parts)).digest()
+
+
+def quote_nonce(report_data: bytes) -> bytes:
+    return hashlib.sha256(report_data).digest()
 
 
 def _join(*parts: bytes) -> bytes:

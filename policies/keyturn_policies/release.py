@@ -1,76 +1,151 @@
 """The release policy: which appliances a tenant trusts with its keys and prompts."""
 
-import re
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import Field, model_validator
 
-from keyturn_attestation.claims import CacheMode, Check, Claims, Document, Roots
-
-
-def _spelled(pattern: str, description: str) -> AfterValidator:
-    def normalise(text: str) -> str:
-        pin = text.strip().lower()
-        if not re.fullmatch(pattern, pin):
-            raise ValueError(f"should be {description}")
-        return pin
-
-    return AfterValidator(normalise)
-
-
-Image = Annotated[str, _spelled("[0-9a-f]{96}", "a launch measurement of 96 hex digits")]
-Model = Annotated[
-    str,
-    _spelled(r"sha256:[0-9a-f]{64}\+names:[0-9a-f]{32}", "sha256:<64 hex>+names:<32 hex>"),
-]
-Operator = Annotated[str, _spelled("ed25519:[0-9a-f]{64}", "ed25519: and 64 hex digits")]
-Settings = Annotated[str, _spelled("sha256:[0-9a-f]{64}", "sha256: and 64 hex digits")]
-Fingerprint = Annotated[str, _spelled("[0-9a-f]{64}", "a fingerprint of 64 hex digits")]
+from keyturn_attestation.claims import (
+    REGISTERS,
+    AzureClaims,
+    CacheMode,
+    Check,
+    Claims,
+    CpuClaims,
+    Document,
+    Image,
+    Manifest,
+    Platform,
+    Roots,
+    Signers,
+    SnpClaims,
+    TdxClaims,
+    Version,
+    platform_of,
+    version_order,
+)
+from keyturn_policies.hardware import AzureRules, GpuRules, SnpRules, TdxRules
+from keyturn_policies.pins import Fingerprint, Model, Operator, Settings, one_of
 
 
 class SimulatedRoots(Document):
     amd_roots: list[Fingerprint] = Field(min_length=1)
     nvidia_roots: list[Fingerprint] = Field(min_length=1)
+    nvidia_rim_roots: list[Fingerprint] = Field(default=[], min_length=1)
 
     @property
     def roots(self) -> Roots:
-        return Roots(frozenset(self.amd_roots), frozenset(self.nvidia_roots), simulated=True)
+        return Roots(
+            amd=frozenset(self.amd_roots),
+            intel=frozenset(),
+            nvidia=frozenset(self.nvidia_roots),
+            nvidia_rim=frozenset(self.nvidia_rim_roots),
+            simulated=True,
+        )
+
+
+class Releases(Signers):
+    minimum_version: Version
+
+    @model_validator(mode="after")
+    def _name_a_signer(self) -> Self:
+        if not (self.identities or self.keys):
+            raise ValueError("should name identities or keys")
+        return self
+
+    def check(self, manifest: Manifest) -> Check:
+        if version_order(manifest.release) >= version_order(self.minimum_version):
+            return Check("release version", True, manifest.release)
+        detail = f"expected {self.minimum_version} or later, found {manifest.release}"
+        return Check("release version", False, detail)
 
 
 class ReleasePolicy(Document):
-    """Agents release to whatever a policy leaves open, so the three main pins have no default."""
+    """Agents release to whatever a policy leaves open, so the main pins have no default."""
 
     version: Literal[1] = 1
-    images: list[Image] = Field(min_length=1)
+    images: list[Image] = Field(default=[], min_length=1)
+    releases: Releases | None = None
     models: list[Model] = Field(min_length=1)
     operators: list[Operator] = Field(min_length=1)
     cache_modes: list[CacheMode] = Field(default=["sealed"], min_length=1)
     settings: list[Settings] | None = Field(default=None, min_length=1)
+    snp: SnpRules | None = None
+    tdx: TdxRules | None = None
+    azure: AzureRules | None = None
+    gpu: GpuRules = GpuRules()
     simulated: SimulatedRoots | None = None
 
+    @model_validator(mode="after")
+    def _leave_nothing_open(self) -> Self:
+        if not (self.images or self.releases):
+            raise ValueError("images: missing; pin them, or name a signer under [releases]")
+        for name, rules in (("snp", self.snp), ("azure", self.azure)):
+            if rules and not rules.minimum_tcb:
+                raise ValueError(f"{name}.minimum_tcb: missing")
+        return self
+
+    @property
+    def platforms(self) -> list[Platform]:
+        return [platform for platform in REGISTERS if getattr(self, platform)]
+
+    def pins(self, cpu: CpuClaims) -> bool:
+        """If not, the image needs a release manifest."""
+        return bool(_check_image(cpu, self.images).passed)
+
     def check(self, claims: Claims) -> list[Check]:
-        cpu, statement = claims.cpu, claims.statement
+        statement, images = claims.statement, self.images
+        checks = self._check_cpu(claims)
+        checks += [check for gpu in claims.gpus for check in self.gpu.check(gpu)]
+        if self.releases and claims.release:
+            checks.append(self.releases.check(claims.release))
+            images = images + claims.release.images
         modes = sorted({*self.cache_modes, "sealed"})  # a sealed cache is rotated too
-        return [
-            _one_of("debugging", _state(cpu.debug), ["off"]),
-            _one_of("migration agent", _state(cpu.migration_agent), ["off"]),
-            _one_of("privilege level", f"VMPL {cpu.vmpl}", ["VMPL 0"]),
-            _one_of("image", cpu.measurement, self.images),
-            _one_of("model", statement.model, self.models),
-            _one_of("operator", statement.operator, self.operators),
-            _one_of("cache mode", statement.cache_mode, modes),
-            _one_of("settings", statement.settings, self.settings)
-            if self.settings
-            else Check("settings", None, f"not pinned; found {statement.settings}"),
+        checks += [
+            _check_image(claims.cpu, images),
+            one_of("model", statement.model, self.models),
+            one_of("operator", statement.operator, self.operators),
+            one_of("cache mode", statement.cache_mode, modes),
         ]
+        if self.settings:
+            checks.append(one_of("settings", statement.settings, self.settings))
+        return checks
+
+    def _check_cpu(self, claims: Claims) -> list[Check]:
+        match cpu := claims.cpu:
+            case SnpClaims() if claims.simulated and not self.platforms:
+                return SnpRules(alias_check=False).check(cpu)
+            case SnpClaims() if self.snp:
+                risk = [] if claims.simulated or self.snp.accept_host_acpi else [HOST_ACPI]
+                return self.snp.check(cpu) + risk
+            case TdxClaims() if self.tdx:
+                return self.tdx.check(cpu)
+            case AzureClaims() if self.azure:
+                return self.azure.check(cpu)
+        named = " or ".join(self.platforms) or f"the policy to have a table [{cpu.platform}]"
+        return [Check("platform", False, f"expected {named}, found {cpu.platform}")]
 
 
-def _state(allowed: bool) -> str:
-    return "allowed" if allowed else "off"
+HOST_ACPI = Check(
+    "host firmware",
+    False,
+    "expected snp.accept_host_acpi = true in the policy, found false: on bare SEV-SNP the host's "
+    "ACPI code is not measured, and can write the guest's memory",
+)
 
 
-def _one_of(name: str, found: str, accepted: Sequence[str]) -> Check:
-    if found in accepted:
-        return Check(name, True, found)
-    return Check(name, False, f"expected {' or '.join(accepted)}, found {found}")
+def _check_image(cpu: CpuClaims, images: Sequence[dict[str, str]]) -> Check:
+    def shown(image: dict[str, str], names: Sequence[str]) -> str:
+        return ", ".join(f"{name} {image.get(name)}".removeprefix("measurement ") for name in names)
+
+    found = cpu.registers
+    candidates = [image for image in images if platform_of(image) == cpu.platform]
+    differences = [
+        [name for name in image if image[name] != found.get(name)] for image in candidates
+    ]
+    if [] in differences:
+        return Check("image", True, shown(found, REGISTERS[cpu.platform][0]))
+    expected = " or ".join(map(shown, candidates, differences)) or f"no image for {cpu.platform}"
+    names = [name for name in found if any(name in some for some in differences)]
+    detail = f"expected {expected}, found {shown(found, names or REGISTERS[cpu.platform][0])}"
+    return Check("image", False, detail)

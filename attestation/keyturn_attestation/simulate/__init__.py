@@ -1,0 +1,1 @@
+"""Evidence in the real formats, under throw-away roots. It protects nothing."""
