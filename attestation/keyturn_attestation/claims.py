@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization as formats
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 CacheMode = Literal["sealed", "rotated"]
@@ -175,11 +178,27 @@ class Identity(Document):
     issuer: str = Field(min_length=1)
 
 
+def _public_key(pem: str) -> str:
+    try:
+        key = formats.load_pem_public_key(pem.encode())
+    except (ValueError, UnsupportedAlgorithm):
+        raise ValueError("should be a PEM public key, from -----BEGIN PUBLIC KEY----- on") from None
+    match key:
+        case ec.EllipticCurvePublicKey(curve=ec.SECP256R1() | ec.SECP384R1() | ec.SECP521R1()):
+            pass
+        case rsa.RSAPublicKey(key_size=2048 | 3072 | 4096) | ed25519.Ed25519PublicKey():
+            pass
+        case _:
+            raise ValueError("should be P-256, P-384, P-521, Ed25519, or RSA-2048, 3072 or 4096")
+    layout = formats.PublicFormat.SubjectPublicKeyInfo
+    return key.public_bytes(formats.Encoding.PEM, layout).decode()
+
+
 class Signers(Document):
     """Whose release manifests count."""
 
     identities: list[Identity] = []
-    keys: list[str] = []  # public keys, as PEM
+    keys: list[Annotated[str, AfterValidator(_public_key)]] = []
 
 
 class Claims(Document):
