@@ -1,106 +1,185 @@
-"""NVIDIA GPU attestation reports: an SPDM 1.1 GET_MEASUREMENTS request, then its response."""
+"""An NVIDIA GPU: its report, against its certificates, reference manifests and OCSP answers."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from typing import Literal
 
-from keyturn_attestation.certificates import verify_chain, verify_signature
-from keyturn_attestation.claims import GpuClaims
+from cryptography import x509
+
+from keyturn_attestation.claims import GpuClaims, Roots, version_order
 from keyturn_attestation.errors import InvalidEvidence
+from keyturn_attestation.evidence import GpuEvidence
+from keyturn_attestation.verify import ocsp, rim
+from keyturn_attestation.verify.certificates import (
+    load,
+    name_of,
+    parsing,
+    verify_chain,
+    verify_report_signature,
+)
+from keyturn_attestation.verify.checklist import Checklist, verify_binding
+from keyturn_attestation.verify.spdm import DISABLED, Field, Report, parse_unverified
 
-REQUEST_HEADER = bytes.fromhex("11e001ff")
-RESPONSE_HEADER = bytes.fromhex("1160")
-NONCE_SIZE = 32
-SCALAR_SIZE = 48
-DRIVER_VERSION = 3
-VBIOS_VERSION = 6
+Architecture = Literal["hopper", "blackwell"]
 
+CHAIN_LENGTH = 5
+ARCHITECTURES: dict[str, Architecture] = {"GH": "hopper", "GB": "blackwell"}  # by chip name
+FIRST_DRIVER_WITH_FIRMWARE_ID = "550"
+NVDEC0_INDEX = 35
+PROTECTED_PCIE = (
+    2  # as a feature flag; 0 and 1 pass through one GPU, or several with encrypted links
+)
 
-@dataclass(frozen=True)
-class Report:
-    nonce: bytes
-    measurements: dict[int, bytes]  # by block index, from 1
-    fields: dict[int, bytes]  # the opaque data, by type
-    signed: bytes
-    r: int
-    s: int
+# TCG DICE: Hopper's composite identity and Blackwell's TcbInfo. In both, the firmware id is the
+# first SHA-384 FWID, whose DER is the algorithm's OID and then a 48-byte OCTET STRING.
+DICE_IDENTITY = x509.ObjectIdentifier("2.23.133.5.4.1")
+DICE_TCB_INFO = x509.ObjectIdentifier("2.23.133.5.4.1.1")
+FWID_HEADER = bytes.fromhex("06096086480165030402020430")
 
 
 def verify(
-    report: bytes, chain: Sequence[bytes], nonce: bytes, roots: Collection[str], at: datetime
-) -> GpuClaims:
-    """Check the report's form, chain and signature, and that it answers `nonce`."""
-    parsed = parse_unverified(report)
-    verify_signature(verify_chain(chain, roots, at), parsed.r, parsed.s, parsed.signed)
-    if parsed.nonce != nonce:
-        raise InvalidEvidence("the report was made for another challenge or statement")
-    if not {DRIVER_VERSION, VBIOS_VERSION} <= parsed.fields.keys():
-        raise InvalidEvidence("the report does not name its driver and VBIOS")
-    vbios = parsed.fields[VBIOS_VERSION]
-    return GpuClaims(
-        driver=parsed.fields[DRIVER_VERSION].rstrip(b"\0").decode("ascii", "replace"),
-        vbios=(vbios[3::-1] + vbios[4:5]).hex(".").upper(),
-    )
+    evidence: GpuEvidence, nonce: bytes | None, roots: Roots, at: datetime
+) -> tuple[Checklist, GpuClaims | None]:
+    checks = Checklist()
+    signed = checks.attempt("gpu report", _verify_report, evidence, roots, at)
+    if signed is None:
+        return checks, None
+    report, claims, certified_id = signed
+    checks.check("gpu report", lambda: f"signed by a {claims.architecture.title()} GPU")
+    if _has_firmware_id(report, certified_id):
+        checks.check("gpu firmware id", _verify_firmware_id, report, certified_id)
+    checks.check("gpu binding", verify_binding, report.nonce, nonce)
+    if report.fields.keys() & {Field.PROTECTED_PCIE_STATUS, Field.FEATURE_FLAG}:
+        checks.check("gpu links", _verify_links, report)
+
+    rims: dict[str, rim.Rim] = {}
+    for kind, xml, version in (
+        ("driver", evidence.driver_rim, claims.driver),
+        ("vbios", evidence.vbios_rim, claims.vbios),
+    ):
+        if found := checks.attempt(f"{kind} rim", _verify_rim, xml, version, roots, at):
+            checks.check(f"{kind} rim", _verify_subject, found, version, claims.architecture)
+            rims[kind] = found
+    if rims:
+        checks.check("gpu measurements", _verify_measurements, report, rims)
+
+    chains = {"gpu": evidence.chain} | {kind: found.chain for kind, found in rims.items()}
+    for kind, chain in chains.items():
+        needed = ocsp.pairs(chain, device=kind == "gpu")
+        checks.check(f"{kind} revocation", ocsp.verify, needed, evidence.ocsp, at)
+    return checks, claims
 
 
-def parse_unverified(report: bytes) -> Report:
-    reader = _Reader(report)
-    if reader.take(len(REQUEST_HEADER)) != REQUEST_HEADER:
-        raise InvalidEvidence("the report does not begin with an SPDM 1.1 measurement request")
-    nonce = reader.take(NONCE_SIZE)
-    reader.take(1)  # certificate slot
-    if reader.take(len(RESPONSE_HEADER)) != RESPONSE_HEADER:
-        raise InvalidEvidence("the report holds no SPDM 1.1 measurement response")
-    reader.take(2)  # response parameters
-    count = reader.number(1)
-    measurements = _measurements(_Reader(reader.sized(3)), count)
-    reader.take(NONCE_SIZE)  # the GPU's own
-    fields = _fields(_Reader(reader.sized(2)))
-    signed = report[: reader.position]
-    r, s = (int.from_bytes(reader.take(SCALAR_SIZE), "big") for _ in range(2))
-    if reader.remaining:
-        raise InvalidEvidence("the report has unsigned data after its signature")
-    return Report(nonce, measurements, fields, signed, r, s)
+def rim_ids(report: Report, chain: Sequence[bytes]) -> tuple[str, str]:
+    """The driver's RIM and the VBIOS's, as NVIDIA's service names them."""
+    if _architecture(chain) == "hopper":
+        family = "NV_GPU_DRIVER_GH100"
+    else:
+        chip = report.text(Field.CHIP_NAME) if Field.CHIP_NAME in report.fields else "GB100"
+        family = f"NV_GPU_CC_DRIVER_{chip}"
+    board = "_".join(map(report.text, (Field.PROJECT, Field.PROJECT_SKU, Field.CHIP_SKU)))
+    vbios = f"NV_GPU_VBIOS_{board}_{report.vbios.replace('.', '')}"
+    return f"{family}_{report.driver}".upper(), vbios.upper()
 
 
-@dataclass
-class _Reader:
-    data: bytes
-    position: int = 0
-
-    @property
-    def remaining(self) -> int:
-        return len(self.data) - self.position
-
-    def take(self, size: int) -> bytes:
-        if size > self.remaining:
-            raise InvalidEvidence("the report is cut short")
-        self.position += size
-        return self.data[self.position - size : self.position]
-
-    def number(self, size: int) -> int:
-        return int.from_bytes(self.take(size), "little")
-
-    def sized(self, length_size: int) -> bytes:
-        return self.take(self.number(length_size))
+def firmware_id(leaf: x509.Certificate) -> bytes | None:
+    with parsing("a certificate"):
+        for extension in leaf.extensions:
+            if extension.oid in (DICE_IDENTITY, DICE_TCB_INFO):
+                return bytes(extension.value.public_bytes().partition(FWID_HEADER)[2][:48])
+    return None
 
 
-def _measurements(record: _Reader, count: int) -> dict[int, bytes]:
-    values = {}
-    for _ in range(count):
-        index = record.number(1)
-        record.take(1)  # specification
-        block = _Reader(record.sized(2))
-        block.take(1)  # value type
-        values[index] = block.sized(2)
-    if record.remaining or len(values) != count:
-        raise InvalidEvidence("the report's measurements do not match their count")
-    return values
+def _verify_report(
+    evidence: GpuEvidence, roots: Roots, at: datetime
+) -> tuple[Report, GpuClaims, bytes | None]:
+    report = parse_unverified(evidence.report)
+    leaf = verify_chain(evidence.chain, roots.nvidia, at)[0]
+    architecture = _architecture(evidence.chain)
+    verify_report_signature(leaf, report.r, report.s, report.signed)
+    claims = GpuClaims(architecture=architecture, driver=report.driver, vbios=report.vbios)
+    return report, claims, firmware_id(leaf)
 
 
-def _fields(opaque: _Reader) -> dict[int, bytes]:
-    fields = {}
-    while opaque.remaining:
-        kind = opaque.number(2)
-        fields[kind] = opaque.sized(2)
-    return fields
+def _architecture(chain: Sequence[bytes]) -> Architecture:
+    """By the authority below the root, such as "NVIDIA GH100 Identity", which no GPU can choose."""
+    # With fewer, an OCSP responder could sign reports; with more, NVIDIA's answers would not do.
+    if len(chain) != CHAIN_LENGTH:
+        raise InvalidEvidence(
+            f"expected a chain of {CHAIN_LENGTH} certificates, found {len(chain)}"
+        )
+    name = name_of(load(chain[-2]))
+    chip = re.search(r"\b([A-Z]{2})[0-9]", name)
+    family = chip[1] if chip else "GH"  # version 1 of the simulator names no chip
+    if family not in ARCHITECTURES:
+        raise InvalidEvidence(f"expected a Hopper or Blackwell GPU, found one under {name!r}")
+    return ARCHITECTURES[family]
+
+
+def _has_firmware_id(report: Report, certified: bytes | None) -> bool:
+    recent = version_order(report.driver) >= version_order(FIRST_DRIVER_WITH_FIRMWARE_ID)
+    return Field.FIRMWARE_ID in report.fields or (recent and certified is not None)
+
+
+def _verify_firmware_id(report: Report, certified: bytes | None) -> str:
+    found = report.fields.get(Field.FIRMWARE_ID)
+    if not certified or found != certified:
+        raise InvalidEvidence(
+            f"expected {_shown(certified)} as in the certificate, found {_shown(found)}"
+        )
+    return "the signing key belongs to the firmware that is running"
+
+
+def _verify_links(report: Report) -> str:
+    status = report.fields.get(Field.PROTECTED_PCIE_STATUS, DISABLED)
+    flag = int.from_bytes(report.fields.get(Field.FEATURE_FLAG, b"")[:8], "little")
+    if status != DISABLED or flag == PROTECTED_PCIE:
+        raise InvalidEvidence(
+            "expected protected PCIe mode off, found it on: NVLink traffic is not encrypted"
+        )
+    if flag > PROTECTED_PCIE:
+        raise InvalidEvidence(f"expected pass-through (mode 0 or 1), found the unknown mode {flag}")
+    return "not in protected PCIe mode"
+
+
+def _verify_rim(xml: bytes | None, version: str, roots: Roots, at: datetime) -> rim.Rim:
+    if xml is None:  # not merely unchecked: without it, the report could be of any firmware
+        raise InvalidEvidence(f"the RIM is missing: expected the one for {version}, found none")
+    return rim.verify(xml, roots.nvidia_rim, at)
+
+
+def _verify_subject(found: rim.Rim, version: str, architecture: Architecture) -> str:
+    """No driver's version has the five parts of a VBIOS's, so neither RIM passes as the other."""
+    if found.version.upper() != version:
+        raise InvalidEvidence(
+            f"the RIM is for another version: expected {version}, found {found.version}"
+        )
+    if found.edition.upper() != "GPU" or ARCHITECTURES.get(found.product[:2]) != architecture:
+        raise InvalidEvidence(
+            f"the RIM is for another device: expected a {architecture.title()} GPU, "
+            f"found {found.product} {found.edition}"
+        )
+    return f"signed for {version}"
+
+
+def _verify_measurements(report: Report, rims: Mapping[str, rim.Rim]) -> str:
+    expected: dict[int, list[bytes]] = {}
+    for found in rims.values():
+        if both := sorted(expected.keys() & found.measurements.keys()):
+            raise InvalidEvidence(f"both RIMs claim measurements {', '.join(map(str, both))}")
+        expected |= found.measurements
+    if report.fields.get(Field.NVDEC0_STATUS) == DISABLED:  # its firmware was never loaded
+        expected.pop(NVDEC0_INDEX, None)
+    if differences := {
+        index: f"{index}: expected {' or '.join(map(_shown, allowed))}, found {_shown(value)}"
+        for index, allowed in sorted(expected.items())
+        if (value := report.measurements.get(index)) not in allowed
+    }:
+        indexes = ", ".join(map(str, differences))
+        raise InvalidEvidence("; ".join([f"measurements {indexes} differ", *differences.values()]))
+    return f"{len(expected)} match the {' and the '.join(f'{kind} RIM' for kind in rims)}"
+
+
+def _shown(digest: bytes | None) -> str:
+    return digest[:64].hex() if digest else "none"
