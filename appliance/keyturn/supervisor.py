@@ -10,21 +10,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
 
 from filelock import FileLock, Timeout
 
 from keyturn.errors import ApiError, KeyturnError
 from keyturn.files import home, private_folder, read_text, read_toml
 from keyturn.model_files import link_model
-from keyturn.runtime import Runtime, call
+from keyturn.runtime import Runtime, UnixConnection
 from keyturn.settings import Settings
 
 RESTART_SECONDS = 1
 STOP_SECONDS = 40  # longer than the gateway gives running streams
+KILL_SECONDS = 5
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 
@@ -34,9 +34,12 @@ log = logging.getLogger("keyturn")
 class Process:
     """One part of the appliance, in a process group of its own."""
 
-    def __init__(self, name: str, runtime: Runtime, listener: socket.socket | None = None) -> None:
+    def __init__(
+        self, name: str, runtime: Runtime, *arguments: object, listener: socket.socket | None = None
+    ) -> None:
         self.name, self._runtime = name, runtime
         self._descriptors = [listener.fileno()] if listener else []
+        self._arguments = [runtime.folder, *arguments, *self._descriptors]
         self._start()
 
     @property
@@ -55,15 +58,15 @@ class Process:
             self._process.wait(STOP_SECONDS)
         with suppress(ProcessLookupError):  # its own children may have outlived it
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        with suppress(subprocess.TimeoutExpired):  # as when it is stuck on a disk
+            self._process.wait(KILL_SECONDS)
 
     def _start(self) -> None:
         (self._runtime.folder / f"{self.name}.sock").unlink(missing_ok=True)
         prctl = ctypes.CDLL(None).prctl
         # -P keeps the working directory's files from being imported.
-        command = [sys.executable, "-P", "-m", f"keyturn.{self.name}", str(self._runtime.folder)]
         self._process = subprocess.Popen(
-            command + [str(descriptor) for descriptor in self._descriptors],
+            [sys.executable, "-P", "-m", f"keyturn.{self.name}", *map(str, self._arguments)],
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,
             env=os.environ | {"TMPDIR": str(self._runtime.folder)},
@@ -74,62 +77,98 @@ class Process:
         log.info("started the %s, pid %d", self.name, self._process.pid)
 
 
-def serve(config: Path, port: int | None) -> None:
-    """Run a simulated appliance until it is told to stop."""
+class Stop:
+    """Notes a signal, for the supervisor to act on between two steps.
+
+    An exception raised in the handler could be lost in a finaliser, or leave a lock held.
+    """
+
+    def __init__(self) -> None:
+        self._asked = False
+        self._interrupting = False
+        for stop in STOP_SIGNALS:
+            if stop == signal.SIGTERM or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+                signal.signal(stop, self._note)
+
+    def exit_if_asked(self) -> None:
+        if self._asked:
+            log.info("stopping")
+            sys.exit(0)
+
+    @contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """For a long step that has started no process, such as a download."""
+        self._interrupting = True
+        try:
+            self.exit_if_asked()
+            yield
+        finally:
+            self._interrupting = False
+        self.exit_if_asked()
+
+    def _note(self, *_: object) -> None:
+        self._asked = True
+        if self._interrupting:
+            sys.exit(0)
+
+
+def serve(config: Path, port: int | None, simulate: bool) -> None:
+    """Run the appliance until it is told to stop."""
     settings = read_toml(config, Settings)
     _limit_resources()
-    for stop in STOP_SIGNALS:
-        if stop == signal.SIGTERM or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-            signal.signal(stop, _exit)
+    stop = Stop()
 
     with ExitStack() as stack:
         stack.enter_context(_lock_state())
-        listener = stack.enter_context(_listen(settings.port if port is None else port))
+        host = "127.0.0.1" if simulate else settings.host
+        listener = stack.enter_context(_listen(host, settings.port if port is None else port))
         runtime = Runtime(Path(stack.enter_context(_runtime_folder())))
         # All parts work from the one copy that the attester hashes.
         runtime.settings_file.write_text(read_text(config), encoding="utf-8")
         settings = runtime.settings()
-        link_model(settings.model, config.parent, runtime.model, settings.revision)
+        with stop.interrupting():
+            link_model(settings.model, config.parent, runtime.model, settings.revision)
 
-        def start(name: str, listener: socket.socket | None = None) -> Process:
-            process = Process(name, runtime, listener)
+        def start(name: str, *arguments: object, listener: socket.socket | None = None) -> Process:
+            process = Process(name, runtime, *arguments, listener=listener)
             stack.callback(process.stop)
             return process
 
-        attester = start("attester")
-        _wait_until(runtime.attester.exists, attester)
-        engine, gateway = start("engine"), start("gateway", listener)
-        _wait_until(runtime.gateway_ready.exists, attester, engine, gateway)
-        _wait_until(lambda: _engine_answers(runtime), attester, engine, gateway)
-        log.info("serving %s at https://%s:%d", settings.model_name, *listener.getsockname())
-        log.info("SIMULATED, with the policy %s", home() / "simulated-policy.toml")
+        def wait_until(ready: Callable[[], bool], *needed: Process) -> None:
+            while not ready():
+                stop.exit_if_asked()
+                for process in needed:
+                    if not process.alive:
+                        message = f"the {process.name} could not start, for the reason above"
+                        raise KeyturnError(message)
+                time.sleep(0.05)
+
+        attester = start("attester", config.parent.absolute(), "simulated" if simulate else "real")
+        wait_until(runtime.attester.exists, attester)
+        engine, gateway = start("engine"), start("gateway", listener=listener)
+        wait_until(runtime.gateway_ready.exists, attester, engine, gateway)
+        wait_until(lambda: _engine_answers(runtime), attester, engine, gateway)
+        address = f"[{host}]" if ":" in host else host
+        log.info(
+            "serving %s at https://%s:%d", settings.model_name, address, listener.getsockname()[1]
+        )
+        if simulate:
+            log.info("SIMULATED, with the policy %s", home() / "simulated-policy.toml")
 
         while attester.alive:
             for process in (engine, gateway):
+                stop.exit_if_asked()
                 if not process.alive:
                     process.restart()
-            time.sleep(0.2)
+            time.sleep(0.1)
+        stop.exit_if_asked()  # a service manager may have signalled every process at once
         raise KeyturnError("the attester stopped, and the appliance cannot go on without it")
-
-
-def _exit(*_: object) -> NoReturn:
-    for stop in STOP_SIGNALS:  # a second one would abandon the clean-up
-        signal.signal(stop, signal.SIG_IGN)
-    log.info("stopping")
-    sys.exit(0)
-
-
-def _wait_until(ready: Callable[[], bool], *needed: Process) -> None:
-    while not ready():
-        for process in needed:
-            if not process.alive:
-                raise KeyturnError(f"the {process.name} could not start, for the reason above")
-        time.sleep(0.05)
 
 
 def _engine_answers(runtime: Runtime) -> bool:
     try:
-        return bool(call(runtime.engine, "/release-key"))
+        with closing(UnixConnection(runtime.engine, timeout=1)) as engine:
+            return bool(engine.fetch("/release-key", None, {}))
     except ApiError:
         return False
 
@@ -149,13 +188,14 @@ def _lock_state() -> FileLock:
     return lock
 
 
-def _listen(port: int) -> socket.socket:
+def _listen(host: str, port: int) -> socket.socket:
     """Opened here, so that connections wait rather than fail while the gateway restarts."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(("127.0.0.1", port))
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         cause = os.strerror(error.errno or 0)
-        raise KeyturnError(f"cannot listen on port {port}: {cause}") from None
+        raise KeyturnError(f"cannot listen on {host}, port {port}: {cause}") from None
 
 
 def _limit_resources() -> None:

@@ -174,3 +174,9 @@ def test_no_process_outlives_the_appliance(make_appliance, ending):
     assert appliance.process.wait(20) == {"term": 0, "kill": -9, "attester": 1}[ending]
     eventually(lambda: not any(map(is_running, pids)), 20)
     assert ending == "kill" or not runtime.exists()
+
+
+def test_a_stop_signal_is_not_lost_wherever_it_lands(make_appliance):
+    appliance = make_appliance("signal_in_a_finaliser").start()
+    (appliance.folder / "cue").touch()
+    assert appliance.process.wait(30) == 0, appliance.log

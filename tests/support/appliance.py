@@ -19,7 +19,7 @@ import openai
 import keyturn
 from keyturn.client.keyfile import KeyFile
 from keyturn.files import read_json
-from keyturn_attestation.simulator import Simulator
+from keyturn_attestation.simulate.simulator import Simulator
 
 HOOKS = Path(__file__).parent / "hooks"
 KEYTURN = [sys.executable, "-m", "keyturn"]
@@ -48,6 +48,16 @@ def answers(url):
         return httpx2.get(f"{url}/healthz", verify=False).status_code == 200
     except httpx2.TransportError:
         return False
+
+
+def stop(process, seconds=60):
+    """Its exit status. One that hangs is aborted, which puts its stack in its log."""
+    process.terminate()
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGABRT)
+        return process.wait(seconds)
 
 
 class Home:
@@ -90,7 +100,7 @@ class Home:
         with log.open("ab") as output:
             process = subprocess.Popen(
                 [*KEYTURN, *map(str, arguments)],
-                env=self.environment(**environment),
+                env=self.environment(PYTHONFAULTHANDLER="1", **environment),
                 stdout=output,
                 stderr=output,
                 cwd=self.path,
@@ -100,8 +110,7 @@ class Home:
 
     def close(self):
         for process in self.processes:
-            process.terminate()
-            process.wait(60)
+            stop(process)
 
 
 class Appliance:
@@ -144,8 +153,7 @@ class Appliance:
         assert self.process.poll() is None, self.log
 
     def stop(self):
-        self.process.terminate()
-        assert self.process.wait(60) == 0, self.log
+        assert stop(self.process) == 0, self.log
 
     def restart(self):
         self.stop()

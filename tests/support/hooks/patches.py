@@ -172,3 +172,21 @@ def lasting_release_key(process, scratch):
         curve = x25519.X25519PrivateKey.from_private_bytes(bytes(32))
         mlkem.MLKEM768PrivateKey.generate = lambda: lattice
         x25519.X25519PrivateKey.generate = lambda: curve
+
+
+def signal_in_a_finaliser(process, scratch):
+    """Once the file `cue` exists, SIGTERM reaches the supervisor where exceptions are ignored."""
+    if process is None:
+        import signal
+
+        from keyturn.supervisor import Process
+
+        class Finalised:
+            def __del__(self):
+                (scratch / "cue").unlink()
+                signal.raise_signal(signal.SIGTERM)
+
+        alive = Process.alive.fget
+        Process.alive = property(
+            lambda part: (alive(part), (scratch / "cue").exists() and bool(Finalised()))[0]
+        )
