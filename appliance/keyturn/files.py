@@ -10,6 +10,7 @@ from platformdirs import user_config_path
 from pydantic import BaseModel, ValidationError
 
 from keyturn.errors import InputError, explain
+from keyturn_attestation.evidence import SignedManifest
 
 MAX_FILE_BYTES = 4 << 20
 
@@ -21,22 +22,31 @@ def home() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else user_config_path("keyturn")
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
-        return data.decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
+    return data
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def read_toml(path: Path, model: type[Model]) -> Model:
+    return parse_toml(read_text(path), model, path)
+
+
+def parse_toml(text: str, model: type[Model], path: Path) -> Model:
     try:
-        return model.model_validate(tomllib.loads(read_text(path)))
+        return model.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     except RecursionError:
@@ -50,6 +60,16 @@ def read_json(path: Path, model: type[Model]) -> Model:
         return model.model_validate_json(read_text(path))
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from None
+
+
+def bundle_beside(manifest: Path) -> Path:
+    return manifest.with_name(f"{manifest.name}.sigstore.json")
+
+
+def read_signed_manifest(manifest: Path, bundle: Path | None = None) -> SignedManifest:
+    return SignedManifest(
+        manifest=read_bytes(manifest), bundle=read_bytes(bundle or bundle_beside(manifest))
+    )
 
 
 def write_json(path: Path, document: BaseModel, *, replace: bool = False) -> None:

@@ -1,12 +1,14 @@
 """`appliance.toml`: a closed schema, which can pass no flag, environment or code to the engine."""
 
 import json
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from keyturn_attestation.claims import CacheMode, Document
+from keyturn_attestation.collect.sources import CollateralSettings
 from keyturn_policies.pins import Operator
 
 
@@ -32,9 +34,21 @@ class Settings(Document):
     revision: str | None = None
     name: str | None = Field(default=None, min_length=1)
     operator: Operator
+    host: Annotated[str, AfterValidator(lambda text: str(ip_address(text.strip())))] = "0.0.0.0"
     port: int = Field(default=8443, ge=0, le=65535)
     cache_mode: CacheMode = "sealed"
+    release: Annotated[Path, Field(strict=False)] | None = None
     engine: EngineSettings = EngineSettings()
+    collateral: CollateralSettings = CollateralSettings()
+
+    def relative_to(self, origin: Path) -> Self:
+        """With the paths that the attester reads resolved from the settings' own folder."""
+
+        def resolved(path: Path | None) -> Path | None:
+            return path and origin / path.expanduser()
+
+        collateral = self.collateral.model_copy(update={"folder": resolved(self.collateral.folder)})
+        return self.model_copy(update={"release": resolved(self.release), "collateral": collateral})
 
     @property
     def model_name(self) -> str:
@@ -57,6 +71,9 @@ model = {json.dumps(model, ensure_ascii=False)}
 operator = "{operator}"
 
 port = {defaults.port}
+
+# The image's release manifest, for tenants who name its signer. Its bundle lies beside it.
+# release = "release.json"
 
 [engine]
 # device = "{defaults.engine.device}"  # or "cuda"

@@ -18,6 +18,7 @@ from keyturn_attestation.claims import Document, GpuMode
 CHALLENGE_SIZE = 32
 MAX_EVIDENCE_BYTES = 2 << 20
 MAX_GPUS = 8
+MAX_OCSP_ANSWERS = 24
 
 Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 Chain = Annotated[list[bytes], Field(max_length=8)]
@@ -61,7 +62,7 @@ class GpuEvidence(Document):
     chain: Chain
     driver_rim: bytes | None = None
     vbios_rim: bytes | None = None
-    ocsp: Annotated[list[bytes], Field(max_length=24)] = []  # DER, for all three chains
+    ocsp: Annotated[list[bytes], Field(max_length=MAX_OCSP_ANSWERS)] = []  # for all three chains
 
 
 class SignedManifest(Document):

@@ -143,3 +143,12 @@ class GpuRules(Document):
             return [Check("gpu driver", True, claims.driver)]
         detail = f"expected {self.minimum_driver} or later, found {claims.driver}"
         return [Check("gpu driver", False, detail)]
+
+
+class HardwareRules(Document):
+    """A platform without a table is refused."""
+
+    snp: SnpRules | None = None
+    tdx: TdxRules | None = None
+    azure: AzureRules | None = None
+    gpu: GpuRules = GpuRules()

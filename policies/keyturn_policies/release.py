@@ -24,7 +24,7 @@ from keyturn_attestation.claims import (
     platform_of,
     version_order,
 )
-from keyturn_policies.hardware import AzureRules, GpuRules, SnpRules, TdxRules
+from keyturn_policies.hardware import HardwareRules, SnpRules
 from keyturn_policies.pins import Fingerprint, Model, Operator, Settings, one_of
 
 
@@ -60,7 +60,7 @@ class Releases(Signers):
         return Check("release version", False, detail)
 
 
-class ReleasePolicy(Document):
+class ReleasePolicy(HardwareRules):
     """Agents release to whatever a policy leaves open, so the main pins have no default."""
 
     version: Literal[1] = 1
@@ -70,10 +70,6 @@ class ReleasePolicy(Document):
     operators: list[Operator] = Field(min_length=1)
     cache_modes: list[CacheMode] = Field(default=["sealed"], min_length=1)
     settings: list[Settings] | None = Field(default=None, min_length=1)
-    snp: SnpRules | None = None
-    tdx: TdxRules | None = None
-    azure: AzureRules | None = None
-    gpu: GpuRules = GpuRules()
     simulated: SimulatedRoots | None = None
 
     @model_validator(mode="after")

@@ -18,11 +18,13 @@ from keyturn.client import operator, tenant, transport, verification
 from keyturn.client.proxy import Proxy
 from keyturn.errors import AttestationRefused, InputError, KeyturnError
 from keyturn.gateway.tls import TlsIdentity
-from keyturn_attestation import nvidia, snp
+from keyturn_attestation import evidence
 from keyturn_attestation.claims import Check
+from keyturn_attestation.simulate import cpu
+from keyturn_attestation.verify import appraisal, nvidia, snp
 from keyturn_policies import release
 from tests.support.appliance import Home, simulator
-from tests.support.impostor import MODEL, OPERATOR, policy_text
+from tests.support.impostor import MODEL, OPERATOR, hardware_with, policy_text
 
 TOKEN = "the-secret-token"
 
@@ -48,7 +50,7 @@ def async_client(url, policy):
 
 def proxy(url, policy):
     async def call():
-        app = Proxy(transport.AsyncTransport(url, verification.load_policy(policy)))
+        app = Proxy(transport.AsyncTransport(url, transport.read_once(policy)))
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as http:
             return await http.get("http://proxy/v1/models", headers={"authorization": TOKEN})
 
@@ -71,10 +73,8 @@ def replayed(case):
 def replayed_and_relabelled(case):
     old = case.server.evidence()
     case.server.answer = lambda challenge: old.model_copy(update={"challenge": challenge})
-    root = verification.attestation.merkle.root(old.challenge, [])
-    return "another challenge", lambda: case.patch(
-        verification.attestation.merkle, "root", lambda *_: root
-    )
+    root = appraisal.merkle.root(old.challenge, old.path)
+    return "another challenge", lambda: case.patch(appraisal.merkle, "root", lambda *_: root)
 
 
 def altered_statement(case):
@@ -83,37 +83,73 @@ def altered_statement(case):
         return honest.model_copy(update={"statement": honest.statement.replace("another", MODEL)})
 
     case.server.answer = answer
-    return "another challenge or statement", lambda: case.patch(
-        verification.attestation, "gpu_nonce", lambda root, statement: root
-    )
+
+    def defence_off():
+        for module in (appraisal, evidence):
+            case.patch(module, "gpu_nonce", lambda root, statement: root)
+
+    return "another challenge or statement", defence_off
 
 
-def altered_report(part, module):
+def answer_with(case, **replacements):
+    hardware = hardware_with(**replacements)
+    case.server.answer = lambda challenge: case.server.evidence(challenge, hardware)
+
+
+def changed_cpu(case, change):
+    def cpu_evidence(data):
+        honest = simulator().cpu_evidence(data)
+        return honest.model_copy(update=change(honest))
+
+    answer_with(case, cpu_evidence=cpu_evidence)
+
+
+def changed_gpu(case, change):
+    def gpu_evidence(nonce):
+        return [gpu.model_copy(update=change(gpu)) for gpu in simulator().gpu_evidence(nonce)]
+
+    answer_with(case, gpu_evidence=gpu_evidence)
+
+
+def altered_report(changed, offset, module):
+    def spoil(honest):
+        report = bytearray(honest.report)
+        report[offset] ^= 1
+        return {"report": bytes(report)}
+
     def attack(case):
-        def spoiled(data):
-            honest = getattr(simulator(), part)(data)
-            report = bytearray(honest.report)
-            report[0x100] ^= 1
-            return honest.model_copy(update={"report": bytes(report)})
+        changed(case, spoil)
+        return "signature", lambda: case.patch(module, "verify_report_signature", lambda *_: None)
 
-        honest = {"cpu_report": simulator().cpu_report, "gpu_report": simulator().gpu_report}
-        hardware = SimpleNamespace(**honest | {part: spoiled})
-        case.server.answer = lambda challenge: case.server.evidence(challenge, hardware)
-        return "signature", lambda: case.patch(module, "verify_signature", lambda *_: None)
+    return attack
+
+
+def lacking(changed, reason, **missing):
+    def attack(case):
+        changed(case, lambda _: missing)
+        return reason, lambda: case.patch(appraisal, "required", list)
 
     return attack
 
 
 def guest_with(field, value, reason):
-    def attack(case):
-        def cpu_report(data):
-            report = bytearray(simulator().cpu_report(data).report)
-            report[field] = value.to_bytes(field.stop - field.start, "little")
-            return simulator().sign_cpu_report(report)
+    def sign_changed(honest):
+        report = bytearray(honest.report)
+        report[field] = value.to_bytes(field.stop - field.start, "little")
+        return {"report": cpu.sign_report(simulator().cpu, report)}
 
-        hardware = SimpleNamespace(cpu_report=cpu_report, gpu_report=simulator().gpu_report)
-        case.server.answer = lambda challenge: case.server.evidence(challenge, hardware)
+    def attack(case):
+        changed_cpu(case, sign_changed)
         return reason, lambda: no_policy_checks(case)
+
+    return attack
+
+
+def gpu_mode(reason, **changes):
+    def attack(case):
+        mode = simulator().gpu_mode().model_copy(update=changes)
+        case.server.answer = lambda challenge: case.server.evidence(challenge, gpu_mode=mode)
+        return reason, lambda: case.patch(appraisal, "verify_gpu_mode", lambda _: "")
 
     return attack
 
@@ -177,8 +213,13 @@ ATTACKS = {
     "replayed": replayed,
     "replayed and relabelled": replayed_and_relabelled,
     "altered statement": altered_statement,
-    "altered cpu report": altered_report("cpu_report", snp),
-    "altered gpu report": altered_report("gpu_report", nvidia),
+    "altered cpu report": altered_report(changed_cpu, 0x100, snp),
+    "altered gpu report": altered_report(changed_gpu, -1, nvidia),
+    "no crl": lacking(changed_cpu, "cpu revocation", crl=None),
+    "no ocsp": lacking(changed_gpu, "gpu revocation", ocsp=[]),
+    "gpu not confidential": gpu_mode("confidential mode on, found it off", confidential=False),
+    "gpu tools on": gpu_mode("developer tools off, found them on", developer_tools=True),
+    "old firmware": guest_with(slice(0x1E7, 0x1E8), 1, "committed microcode: expected"),
     "debuggable": guest_with(snp.POLICY, snp.POLICY_DEBUG, "debugging"),
     "migratable": guest_with(snp.POLICY, snp.POLICY_MIGRATION_AGENT, "migration agent"),
     "unprivileged": guest_with(snp.VMPL, 1, "privilege level"),
@@ -221,7 +262,7 @@ def test_control_secrets_are_sent_with_the_defence_off(case, attack, client):
     assert (b'"proof"' if client is onboard else TOKEN.encode()) in case.server.received[0]
 
 
-@pytest.mark.parametrize("answer", ["", "{}", "[" * 100_000, " " * (2 << 20)], ids=len)
+@pytest.mark.parametrize("answer", ["", "{}", "[" * 100_000, " " * (3 << 20)], ids=len)
 def test_garbage_for_evidence(case, answer):
     case.server.answer = lambda challenge: answer
     with pytest.raises(AttestationRefused, match="evidence"):

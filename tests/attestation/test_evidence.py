@@ -1,73 +1,156 @@
+"""Whole evidence: its parts belong together, and none of them may be missing."""
+
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
-from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keyturn.attester.batching import Batcher
-from keyturn_attestation import merkle, nvidia
-from keyturn_attestation.certificates import fingerprint, verify_chain
+from keyturn.gateway.batching import Batcher
+from keyturn.protocol.sealing import ReleaseKey
+from keyturn_attestation import merkle
 from keyturn_attestation.errors import InvalidEvidence
-from keyturn_attestation.evidence import collect, verify
-from keyturn_attestation.simulator import _certificate
+from keyturn_attestation.evidence import answer, collect, gpu_nonce
+from keyturn_attestation.simulate.pki import certificate, p384
+from keyturn_attestation.verify import appraisal
+from keyturn_attestation.verify.certificates import fingerprint, verify_chain
 from tests.support.appliance import eventually, simulator
-from tests.support.impostor import statement
-
-NOW = datetime(2027, 1, 1, tzinfo=UTC)
+from tests.support.impostor import evidence, hardware_with, statement
 
 
-def evidence():
-    return collect(simulator(), statement(), [os.urandom(32), os.urandom(32)])[0]
+def verify(evidence, roots=None, later=timedelta()):
+    return appraisal.verify(evidence, roots or simulator().roots, datetime.now(UTC) + later)
 
 
-def failed(evidence, roots=None):
-    checks, _ = verify(evidence, roots or simulator().roots, NOW)
-    return [check.name for check in checks if check.passed is False]
+def failed(evidence, **options):
+    return [check.name for check in verify(evidence, **options)[0] if not check.passed]
 
 
-def test_honest_evidence_yields_its_statement():
+def nonce_of(evidence):
+    return gpu_nonce(merkle.root(evidence.challenge, evidence.path), evidence.statement)
+
+
+def test_honest_evidence_passes_every_check_and_yields_its_statement():
     honest = evidence()
-    _, claims = verify(honest, simulator().roots, NOW)
-    assert failed(honest) == []
+    checks, claims = verify(honest)
+    assert {check.name: check.passed for check in checks} == dict.fromkeys(
+        [
+            *("cpu report", "cpu certificate", "cpu revocation", "cpu binding"),
+            *("gpu report", "gpu firmware id", "gpu binding", "gpu measurements"),
+            *("gpu mode", "gpu links"),
+            *("driver rim", "vbios rim", "gpu revocation", "driver revocation", "vbios revocation"),
+        ],
+        True,
+    )
     assert claims.simulated and claims.statement.model_dump_json() == honest.statement
 
 
-@pytest.mark.parametrize("part", ["challenge", "path", "statement", "nvidia", "snp"])
+@pytest.mark.parametrize("part", ["challenge", "path", "statement", "gpus", "cpu"])
 def test_a_part_of_other_valid_evidence_does_not_fit(part):
     mixed = evidence().model_copy(update={part: getattr(evidence(), part)})
-    assert "cpu report" in failed(mixed)
-    assert verify(mixed, simulator().roots, NOW)[1] is None
+    assert "cpu binding" in failed(mixed)
+    assert verify(mixed)[1] is None
 
 
-def test_cpu_report_binds_the_very_gpu_report():
+def test_the_cpu_report_binds_the_very_gpu_report():
     honest = evidence()
-    same_nonce = simulator().gpu_report(nvidia.parse_unverified(honest.nvidia.report).nonce)
-    assert failed(honest.model_copy(update={"nvidia": same_nonce})) == ["cpu report"]
+    same_nonce = simulator().gpu_evidence(nonce_of(honest))
+    assert failed(honest.model_copy(update={"gpus": same_nonce})) == ["cpu binding"]
 
 
-def test_real_hardware_fails_closed_while_firmware_is_unchecked():
-    assert failed(evidence(), replace(simulator().roots, simulated=False)) == ["firmware"]
+@pytest.mark.parametrize("other", ["challenge", "boot"])
+def test_a_cpu_cannot_vouch_for_an_old_gpu_report(other):
+    """Each boot has new keys, and so a new statement."""
+    challenge, keys = os.urandom(32), ReleaseKey().public
+
+    def answered(hardware, challenge, release_key):
+        reports = partial(collect, hardware, statement(release_key=release_key))
+        return answer([challenge], reports)[0]
+
+    old = answered(simulator(), challenge, keys).gpus
+    replaying = hardware_with(gpu_evidence=lambda nonce: old)
+    assert failed(answered(replaying, challenge, keys)) == []
+    later = (os.urandom(32), keys) if other == "challenge" else (challenge, ReleaseKey().public)
+    assert failed(answered(replaying, *later)) == ["gpu binding"]
+
+
+def test_each_of_several_gpus_counts():
+    def two(change):
+        def gpu_evidence(nonce):
+            first, second = (simulator().gpu_evidence(nonce)[0] for _ in range(2))
+            return [first, second.model_copy(update=change)]
+
+        return evidence(hardware=hardware_with(gpu_evidence=gpu_evidence))
+
+    honest = two({})
+    assert failed(honest) == [] and len(verify(honest)[1].gpus) == 2
+    assert failed(honest.model_copy(update={"gpus": honest.gpus[:1]})) == ["cpu binding"]
+    refusals = [check for check in verify(two({"vbios_rim": None}))[0] if not check.passed]
+    assert [(check.name, check.detail[:6]) for check in refusals] == [("vbios rim", "GPU 1:")]
+
+
+@pytest.mark.parametrize(
+    ("part", "missing", "checks"),
+    [
+        ("cpu", {"crl": None}, ["cpu revocation"]),
+        ("gpu", {"driver_rim": None}, ["driver rim"]),
+        ("gpu", {"ocsp": []}, ["driver revocation", "gpu revocation", "vbios revocation"]),
+    ],
+)
+def test_missing_collateral_refuses(part, missing, checks):
+    honest = evidence()
+    if part == "cpu":
+        stripped = honest.model_copy(update={"cpu": honest.cpu.model_copy(update=missing)})
+    else:
+        stripped = honest.model_copy(update={"gpus": [honest.gpus[0].model_copy(update=missing)]})
+    assert sorted(c.name for c in verify(stripped)[0] if c.passed is False) == checks
+
+
+def test_expired_collateral_refuses():
+    honest = evidence()
+    assert failed(honest, later=timedelta(hours=12)) == []
+    assert "gpu revocation" in failed(honest, later=timedelta(days=2))
+    assert "cpu revocation" in failed(honest, later=timedelta(days=50))
+
+
+def test_a_policy_without_a_manifest_root_excuses_nothing():
+    roots = replace(simulator().roots, nvidia_rim=frozenset())
+    assert [check.name for check in verify(evidence(), roots)[0] if check.passed is False] == [
+        "driver rim",
+        "vbios rim",
+    ]
+
+
+@pytest.mark.parametrize(
+    "flag", ["confidential", "developer_tools", "production", "plain_links", ""]
+)
+def test_a_gpu_in_another_mode_is_refused(flag):
+    good = simulator().gpu_mode()
+    mode = good.model_copy(update={flag: not getattr(good, flag)}) if flag else None
+    checks, _ = verify(evidence(gpu_mode=mode))
+    assert [check.name for check in checks if check.passed is False] == ["gpu mode"]
 
 
 @pytest.mark.parametrize("is_authority", [True, False])
 def test_only_an_authority_can_issue(is_authority):
-    root, middle, leaf = (ec.generate_private_key(ec.SECP384R1()) for _ in range(3))
+    root, middle, leaf, now = p384(), p384(), p384(), datetime.now(UTC)
     chain = [
-        _certificate("leaf", leaf, "middle", middle, ca=False),
-        _certificate("middle", middle, "root", root, ca=is_authority),
-        _certificate("root", root, "root", root, ca=True),
+        certificate("leaf", leaf, "middle", middle, ca=False),
+        certificate("middle", middle, "root", root, ca=is_authority),
+        certificate("root", root, "root", root, ca=True),
     ]
     if is_authority:
-        assert verify_chain(chain, {fingerprint(chain[-1])}, NOW) == leaf.public_key()
+        assert (
+            verify_chain(chain, {fingerprint(chain[-1])}, now)[0].public_key() == leaf.public_key()
+        )
     else:
         with pytest.raises(InvalidEvidence, match="may not issue"):
-            verify_chain(chain, {fingerprint(chain[-1])}, NOW)
+            verify_chain(chain, {fingerprint(chain[-1])}, now)
 
 
 @given(st.lists(st.binary(min_size=32, max_size=32), min_size=2, max_size=40, unique=True))
@@ -78,30 +161,22 @@ def test_merkle_paths_prove_members_only(challenges):
         assert merkle.root(member, path) == root != merkle.root(outsider, path)
 
 
-@given(st.integers(0, 4000), st.integers(0, 40), st.binary(max_size=40))
-def test_gpu_parser_accounts_for_every_byte_or_refuses(start, cut, inserted):
-    report = simulator().gpu_report(bytes(32)).report
-    spliced = report[:start] + inserted + report[start + cut :]
-    with suppress(InvalidEvidence):
-        assert nvidia.parse_unverified(spliced).signed == spliced[:-96]
-
-
 def test_challenges_that_wait_together_share_one_report():
     gate, reports = threading.Event(), []
 
-    def slow_statement(certificate):
-        reports.append(certificate)
+    def slow_reports(root):
+        reports.append(root)
         gate.wait()
-        return statement()
+        return collect(simulator(), statement(), root)
 
-    batcher = Batcher(slow_statement, simulator())
-    challenges = [os.urandom(32) for _ in range(50)]
-    with ThreadPoolExecutor(51) as pool:
-        pool.submit(batcher.answer, b"tls", bytes(32))
+    batcher = Batcher(slow_reports)
+    challenges = [os.urandom(32) for _ in range(20)]
+    with ThreadPoolExecutor(21) as pool:
+        pool.submit(batcher.answer, bytes(32))
         eventually(lambda: reports)
-        answers = pool.map(lambda challenge: batcher.answer(b"tls", challenge), challenges)
-        eventually(lambda: len(batcher._waiting.get(b"tls", ())) == 50)
+        answers = pool.map(batcher.answer, challenges)
+        eventually(lambda: len(batcher._waiting) == 20)
         gate.set()
-        for challenge, answer in zip(challenges, answers, strict=True):
-            assert answer.challenge == challenge and failed(answer) == []
+        for challenge, reply in zip(challenges, answers, strict=True):
+            assert reply.challenge == challenge and failed(reply) == []
     assert len(reports) == 2

@@ -67,7 +67,7 @@ def test_an_install_outside_the_checkout_does_the_same_job(
         assert "keyturn" in names and not {"torch", "vllm", "numpy", "flask"} & set(names)
         run(venv / "bin" / "keyturn", "operator", "init")
         light = "import keyturn.client.proxy, keyturn.client.agent; keyturn.http_client"
-        roots = "from keyturn_attestation.certificates import vendor_roots; vendor_roots()"
+        roots = "from keyturn_attestation.roots import vendor_roots; vendor_roots()"
         run(venv / "bin" / "python", "-c", f"{light}; {roots}", cwd=tmp_path)
 
         install(f"keyturn[appliance] @ {location}", "openai")

@@ -3,13 +3,15 @@
 import json
 import os
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 from keyturn.gateway.tls import TlsIdentity
 from keyturn.protocol.sealing import ReleaseKey
 from keyturn_attestation.claims import Sharing, Statement
-from keyturn_attestation.evidence import Challenge, collect
-from keyturn_attestation.simulator import MEASUREMENT
+from keyturn_attestation.evidence import Challenge, answer, collect
+from keyturn_attestation.simulate.cpu import MEASUREMENT, TCB
 from tests.support.appliance import simulator
 
 MODEL = f"sha256:{'1' * 64}+names:{'2' * 32}"
@@ -25,8 +27,10 @@ operators = ["{OPERATOR}"]
     simulated = f"""[simulated]
 amd_roots = {list(roots.amd)}
 nvidia_roots = {list(roots.nvidia)}
+nvidia_rim_roots = {list(roots.nvidia_rim)}
 """
-    return pins + simulated * with_roots
+    floor = "".join(f"{component} = {level}\n" for component, level in TCB.items())
+    return f"{pins}[snp.minimum_tcb.genoa]\n{floor}{simulated * with_roots}"
 
 
 def statement(**changes):
@@ -39,8 +43,20 @@ def statement(**changes):
         "cache_mode": "sealed",
         "sharing": Sharing(),
         "operator": OPERATOR,
+        "gpu_mode": simulator().gpu_mode(),
     }
     return Statement(**fields | changes).model_dump_json()
+
+
+def evidence(challenge=None, hardware=None, release=None, **changes):
+    """It shares its reports with another challenge, so it has a path."""
+    reports = partial(collect, hardware or simulator(), statement(**changes), release=release)
+    return answer([challenge or os.urandom(32), os.urandom(32)], reports)[0]
+
+
+def hardware_with(**replacements):
+    honest = {name: getattr(simulator(), name) for name in ("cpu_evidence", "gpu_evidence")}
+    return SimpleNamespace(**honest | replacements)
 
 
 class Impostor(ThreadingHTTPServer):
@@ -51,12 +67,12 @@ class Impostor(ThreadingHTTPServer):
         self.url = f"https://127.0.0.1:{self.server_port}"
         self.tls = TlsIdentity()
         self.answer = self.evidence
+        self.challenges = 0
         self.received = []  # everything but challenges
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def evidence(self, challenge=None, hardware=None, **changes):
-        stated = statement(**{"tls_certificate": self.tls.certificate} | changes)
-        return collect(hardware or simulator(), stated, [challenge or os.urandom(32)])[0]
+        return evidence(challenge, hardware, **{"tls_certificate": self.tls.certificate} | changes)
 
     def get_request(self):
         connection, address = super().get_request()
@@ -72,8 +88,9 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         if self.path == "/v1/evidence":
             assert "authorization" not in self.headers
-            answer = self.server.answer(Challenge.model_validate_json(body).challenge)
-            reply = answer if isinstance(answer, str) else answer.model_dump_json()
+            self.server.challenges += 1
+            reply = self.server.answer(Challenge.model_validate_json(body).challenge)
+            reply = reply if isinstance(reply, str) else reply.model_dump_json()
         else:
             self.server.received.append(str(self.headers).encode() + body)
             receipt = {

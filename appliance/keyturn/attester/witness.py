@@ -6,7 +6,7 @@ import threading
 
 from keyturn.errors import engine_unavailable
 from keyturn.runtime import Runtime, call
-from keyturn_attestation.claims import Sharing, Statement
+from keyturn_attestation.claims import GpuMode, Sharing, Statement
 from keyturn_attestation.model_digest import file_stamps, model_digest
 
 log = logging.getLogger("keyturn")
@@ -25,7 +25,7 @@ class Witness:
         self._engine = b""
         self._model_unchanged = False
 
-    def statement(self, tls_certificate: bytes) -> str:
+    def statement(self, tls_certificate: bytes, gpu_mode: GpuMode) -> str:
         return Statement(
             tls_certificate=tls_certificate,
             release_key=self._release_key(),
@@ -35,6 +35,7 @@ class Witness:
             cache_mode=self.settings.cache_mode,
             sharing=Sharing(),
             operator=self.settings.operator,
+            gpu_mode=gpu_mode,
         ).model_dump_json()
 
     def _release_key(self) -> bytes:

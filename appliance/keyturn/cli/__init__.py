@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from keyturn.cli import audit, operator, proxy, serve, tenant, verify
+from keyturn.cli import audit, evidence, operator, proxy, serve, tenant, verify
 from keyturn.cli.common import group, show_error
 from keyturn.errors import KeyturnError
 
@@ -14,6 +14,7 @@ app.command()(verify.verify)
 app.command()(proxy.proxy)
 app.add_typer(operator.app, name="operator")
 app.add_typer(tenant.app, name="tenant")
+app.add_typer(evidence.app, name="evidence")
 app.add_typer(audit.app, name="audit")
 
 

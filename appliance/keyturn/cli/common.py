@@ -3,21 +3,32 @@
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from keyturn.errors import InputError
 
+if TYPE_CHECKING:
+    from keyturn_attestation.claims import Check
+
+MARKS = {True: ("ok  ", "green"), False: ("FAIL", "red"), None: ("--  ", "yellow")}
 DAY = 86_400
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY, "y": 365 * DAY}
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Url = Annotated[str, typer.Option("--url", metavar="URL", help="The appliance, https://HOST:PORT.")]
 Policy = Annotated[Path, typer.Option(metavar="FILE", help="The release policy, a TOML file.")]
+At = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Judge at this time (ISO 8601, UTC), not now.")
+]
+KeepEvidence = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Keep the evidence here, for an auditor.")
+]
 Ttl = Annotated[str, typer.Option(metavar="TIME", help="How long it lasts: 90s, 15m, 12h, 30d.")]
 
 
@@ -42,6 +53,14 @@ def seconds(duration: str) -> float:
     return length
 
 
+def moment(text: str | None) -> datetime:
+    try:
+        time = datetime.now(UTC) if text is None else datetime.fromisoformat(text.strip().upper())
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise InputError("--at takes a time such as 2027-01-31 or 2027-01-31T12:00Z") from None
+
+
 def printable(text: str) -> str:
     """Some of what is shown comes from an unverified server, which must not steer the terminal."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
@@ -50,6 +69,12 @@ def printable(text: str) -> str:
 def show(result: Mapping[str, object], as_json: bool, text: str) -> None:
     lines = "\n".join(map(printable, text.split("\n")))
     typer.echo(json.dumps(result, indent=2) if as_json else lines)
+
+
+def show_checks(checks: Iterable["Check"]) -> None:
+    for check in checks:
+        mark, colour = MARKS[check.passed]
+        typer.echo(f"{typer.style(mark, colour)}  {check.name:<17} {printable(check.detail)}")
 
 
 def show_error(message: str, as_json: bool) -> None:

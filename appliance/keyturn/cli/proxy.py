@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from keyturn.cli.common import Policy, Url
+from keyturn.cli.common import KeepEvidence, Policy, Url
 
 
 def proxy(
@@ -12,11 +12,12 @@ def proxy(
     host: Annotated[str, typer.Option(help="Beyond loopback, traffic is in the clear.")] = (
         "127.0.0.1"
     ),
+    keep_evidence: KeepEvidence = None,
 ) -> None:
     """Offer the attested appliance as plain HTTP, for any OpenAI client."""
     from keyturn import logs
     from keyturn.client import proxy
-    from keyturn.client.verification import load_policy
+    from keyturn.client.keeper import Keeper
 
     logs.start("proxy")
-    proxy.serve(url, load_policy(policy), host, port)
+    proxy.serve(url, policy, keep_evidence and Keeper(keep_evidence), host, port)

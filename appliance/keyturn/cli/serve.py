@@ -23,10 +23,11 @@ def serve(
     from keyturn.attester.hardware import obstacles
     from keyturn.files import home
 
-    if not simulate:
+    if not simulate and (lacking := obstacles()):
         raise KeyturnError(
-            f"refusing to serve without confidential hardware: {', and '.join(obstacles())}. "
-            "To try keyturn with no protection from the host, add --simulate"
+            f"refusing to serve without confidential hardware: {', and '.join(lacking)}. "
+            "`keyturn doctor` says more. To try keyturn with no protection from the host, "
+            "add --simulate"
         )
     if not find_spec("vllm"):
         raise KeyturnError("this install is the client only; add keyturn's `appliance` extra")
@@ -36,4 +37,4 @@ def serve(
     from keyturn import supervisor
 
     logs.start("serve")
-    supervisor.serve(config, port)
+    supervisor.serve(config, port, simulate)

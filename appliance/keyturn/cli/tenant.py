@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from keyturn.cli.common import Json, Policy, Ttl, Url, group, progress, seconds, show
+from keyturn.cli.common import Json, KeepEvidence, Policy, Ttl, Url, group, progress, seconds, show
 from keyturn.errors import InputError, KeyturnError
 
 if TYPE_CHECKING:
@@ -152,13 +152,14 @@ def agent(
     names: Annotated[list[str], typer.Argument(metavar="NAME...", autocompletion=_names)],
     url: OtherUrl = None,
     policy: OtherPolicy = None,
+    keep_evidence: KeepEvidence = None,
 ) -> None:
     """Stay running, and release again after each restart of the appliance."""
     from keyturn import logs
     from keyturn.client import agent
 
     logs.start("agent")
-    agent.run([_tenant(name, url, policy) for name in dict.fromkeys(names)])
+    agent.run([_tenant(name, url, policy) for name in dict.fromkeys(names)], keep_evidence)
 
 
 def _tenant(name: str, url: str | None, policy: Path | None) -> "Tenant":

@@ -6,7 +6,9 @@ import random
 import signal
 import threading
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from pathlib import Path
 
+from keyturn.client.keeper import Keeper
 from keyturn.client.tenant import Tenant
 from keyturn.client.verification import load_policy
 from keyturn.errors import InputError, KeyturnError
@@ -18,13 +20,14 @@ RETRY_SECONDS = 3
 log = logging.getLogger("keyturn")
 
 
-def run(tenants: list[Tenant]) -> None:
+def run(tenants: list[Tenant], evidence_folder: Path | None) -> None:
     """Watch over each tenant until SIGTERM or SIGINT."""
     for tenant in tenants:  # a mistyped name or policy is reported now, not at the next reboot
         remembered = tenant.store.read().policy
         load_policy(tenant.policy or remembered)
         if not os.access(tenant.store.path.resolve().parent, os.W_OK):
             raise InputError(f"{tenant.store.path} is read-only, but must keep the newest record")
+        tenant.keeper = evidence_folder and Keeper(evidence_folder / tenant.store.name)
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())

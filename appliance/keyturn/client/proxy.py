@@ -5,6 +5,8 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
 
 import anyio
 import httpx2
@@ -14,10 +16,11 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from keyturn import logs
-from keyturn.client.transport import AsyncTransport
-from keyturn.errors import ApiError, AttestationRefused
+from keyturn.client.keeper import Keeper
+from keyturn.client.transport import AsyncTransport, read_once
+from keyturn.client.verification import load_policy
+from keyturn.errors import ApiError, AttestationRefused, InputError
 from keyturn.protocol import limits
-from keyturn_policies.release import ReleasePolicy
 
 REQUEST_HEADERS = ("authorization", "content-type", "accept")
 CONNECTION_HEADERS = ("connection", "transfer-encoding", "keep-alive", "date", "server")
@@ -73,7 +76,7 @@ class Proxy:
             waiting.start_soon(cancel_on_disconnect)
             try:
                 outcome = await self._transport.handle_async_request(outgoing)
-            except AttestationRefused as refusal:
+            except (AttestationRefused, InputError) as refusal:  # the policy may be unreadable
                 log.warning("%r", str(refusal))
                 outcome = ApiError(502, "attestation_refused", f"Nothing was sent: {refusal}")
             except httpx2.TransportError:
@@ -102,8 +105,10 @@ def _unreachable() -> ApiError:
     return ApiError(503, "engine_unavailable", "The proxy cannot reach the appliance. Try again.")
 
 
-def serve(url: str, policy: ReleasePolicy, host: str, port: int) -> None:
-    transport = AsyncTransport(url, policy)
+def serve(url: str, policy: Path, keeper: Keeper | None, host: str, port: int) -> None:
+    rereadable = policy.expanduser().is_file()  # a pipe is not
+    rules = partial(load_policy, policy) if rereadable else read_once(policy)
+    transport = AsyncTransport(url, rules, keeper)
     try:
         transport.pin.verify(None)  # a refusal ends the command at once
     except httpx2.ConnectError as error:

@@ -1,13 +1,14 @@
 """A tenant's visits to its appliance: to onboard, to release, and to keep its record current."""
 
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import httpx2
 
 from keyturn.client.http import TIMEOUT, api_error, connect, key_changed, pinned_context, reaching
+from keyturn.client.keeper import Keeper
 from keyturn.client.keyfile import ERASED, KeyFile, KeyStore
+from keyturn.client.transport import Channel
 from keyturn.client.verification import Attested, attest, load_policy
 from keyturn.errors import ApiError, InputError, KeyturnError, Unreachable
 from keyturn.protocol.invite import Invite
@@ -19,12 +20,6 @@ from keyturn.protocol.visit import Proof, Receipt, Visit
 ATTEMPTS = 6
 
 
-@dataclass(frozen=True)
-class _Channel:
-    attested: Attested
-    client: httpx2.Client
-
-
 class Tenant:
     """A key file, and an attested channel to its appliance that is kept between visits.
 
@@ -33,7 +28,8 @@ class Tenant:
 
     def __init__(self, name: str, url: str | None = None, policy: Path | None = None) -> None:
         self.store, self.url, self.policy = KeyStore(name), url, policy
-        self._channel: _Channel | None = None
+        self._channel: Channel[httpx2.Client] | None = None
+        self.keeper: Keeper | None = None
 
     def onboard(self, invite: str, sharing: SharingLevel) -> Receipt:
         """Safe to run again: the key file is made once, before the appliance hears of it."""
@@ -105,14 +101,15 @@ class Tenant:
     def _visit(self, key_file: KeyFile, release: bool, invite: str | None) -> Receipt:
         url = self.url or key_file.url
         release = release and not key_file.current_record.erased
-        if release:  # keys go out on fresh evidence only, under the policy as it is now
+        policy = load_policy(self.policy or key_file.policy)
+        # Keys go out on fresh evidence only.
+        if release or not (self._channel and self._channel.attested.holds(policy)):
             self.close()
         if self._channel is None:
-            attested = attest(url, load_policy(self.policy or key_file.policy))
+            attested = attest(url, policy, self.keeper)
             context = pinned_context(attested.statement.tls_certificate)
-            self._channel = _Channel(
-                attested, connect(httpx2.Client, verify=context, timeout=TIMEOUT)
-            )
+            client = connect(httpx2.Client, verify=context, timeout=TIMEOUT)
+            self._channel = Channel(attested, client)
         visit = make_visit(key_file, self._channel.attested, release, invite, time.time())
         with reaching(url):
             response = self._channel.client.post(

@@ -1,15 +1,17 @@
 """HTTP clients for the `openai` package that talk only to an attested TLS key."""
 
 import os
-import ssl
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Generic
 
 import anyio.to_thread
 import httpx2
 
 from keyturn.client.http import Client, appliance_url, connect, key_changed, pinned_context
-from keyturn.client.verification import attest, load_policy
+from keyturn.client.keeper import Keeper
+from keyturn.client.verification import Attested, attest, load_policy
 from keyturn.errors import ApiError, AttestationRefused, InputError, Unreachable
 from keyturn_policies.release import ReleasePolicy
 
@@ -21,10 +23,10 @@ LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100, keep
 def http_client(url: str, *, policy: str | os.PathLike[str], **options: Any) -> httpx2.Client:
     """For `openai.OpenAI(base_url=url + "/v1", api_key=token, http_client=...)`.
 
-    It verifies before its first request, and again whenever the appliance's TLS key changes.
+    It verifies before its first request, whenever the appliance's TLS key changes, and daily.
     A refusal raises `AttestationRefused`. `options` go to `httpx2.Client`.
     """
-    transport = Transport(url, load_policy(policy))
+    transport = Transport(url, read_once(policy))
     return httpx2.Client(**_client_options(transport.pin.url, transport, options))
 
 
@@ -32,8 +34,13 @@ def async_http_client(
     url: str, *, policy: str | os.PathLike[str], **options: Any
 ) -> httpx2.AsyncClient:
     """The same, for `openai.AsyncOpenAI`."""
-    transport = AsyncTransport(url, load_policy(policy))
+    transport = AsyncTransport(url, read_once(policy))
     return httpx2.AsyncClient(**_client_options(transport.pin.url, transport, options))
+
+
+def read_once(path: str | os.PathLike[str]) -> Callable[[], ReleasePolicy]:
+    policy = load_policy(path)
+    return lambda: policy
 
 
 def _client_options(url: str, transport: object, options: dict[str, Any]) -> dict[str, Any]:
@@ -42,42 +49,64 @@ def _client_options(url: str, transport: object, options: dict[str, Any]) -> dic
     return {"base_url": url, "timeout": TIMEOUT, **options, "transport": transport}
 
 
+@dataclass(frozen=True)
+class Channel(Generic[Client]):
+    attested: Attested
+    client: Client
+
+
 class _Pin(Generic[Client]):
     """The connections to the key that was verified last."""
 
-    def __init__(self, url: str, policy: ReleasePolicy, kind: type[Client]) -> None:
-        self.url, self._policy = appliance_url(url), policy
+    def __init__(
+        self,
+        url: str,
+        policy: Callable[[], ReleasePolicy],
+        keeper: Keeper | None,
+        kind: type[Client],
+    ) -> None:
+        self.url, self._policy, self._keeper = appliance_url(url), policy, keeper
         self._origin = _origin(httpx2.URL(self.url))
         self._kind: type[Client] = kind
         self._lock = threading.Lock()
         self._failure: Exception | None = None
-        self.client: Client | None = None
+        self.last: Channel[Client] | None = None
 
     def check_destination(self, request: httpx2.Request) -> None:
         if _origin(request.url) != self._origin:
             raise InputError(f"this client talks only to {self.url}; check `base_url`")
 
-    def verify(self, stale: Client | None) -> Client:
+    def current(self) -> Channel[Client] | None:
+        """The last channel, unless its verdict is a day old or the policy has changed."""
+        last = self.last
+        return last if last and last.attested.holds(self._policy()) else None
+
+    def verify(self, stale: Channel[Client] | None) -> Channel[Client]:
         """Verify afresh. Requests that wait for one attempt share its outcome, good or bad."""
         earlier_failure = self._failure
         with self._lock:
-            if self.client is not None and self.client is not stale:
-                return self.client
+            if (channel := self.current()) and channel is not stale:
+                return channel
             if self._failure and self._failure is not earlier_failure:
                 raise self._failure
             try:
-                # The old client is not closed: streams from a draining gateway may still use it.
-                self.client = connect(self._kind, verify=self._context(), limits=LIMITS)
+                self.last = self._open()
             except (httpx2.ConnectError, AttestationRefused) as error:
                 self._failure = error
                 raise
-            return self.client
+            return self.last
 
-    def _context(self) -> ssl.SSLContext:
+    def _open(self) -> Channel[Client]:
         try:
-            return pinned_context(attest(self.url, self._policy).statement.tls_certificate)
+            attested = attest(self.url, self._policy(), self._keeper)
         except (Unreachable, ApiError) as error:
             raise httpx2.ConnectError(str(error)) from error  # which `openai` tries again
+        certificate = attested.statement.tls_certificate
+        if self.last and self.last.attested.statement.tls_certificate == certificate:
+            return Channel(attested, self.last.client)
+        # The old client is not closed: streams from a draining gateway may still use it.
+        client = connect(self._kind, verify=pinned_context(certificate), limits=LIMITS)
+        return Channel(attested, client)
 
 
 def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
@@ -85,41 +114,45 @@ def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
 
 
 class Transport(httpx2.BaseTransport):
-    def __init__(self, url: str, policy: ReleasePolicy) -> None:
-        self.pin = _Pin(url, policy, httpx2.Client)
+    def __init__(self, url: str, policy: Callable[[], ReleasePolicy]) -> None:
+        self.pin = _Pin(url, policy, None, httpx2.Client)
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         self.pin.check_destination(request)
-        client = self.pin.client or self.pin.verify(None)
+        channel = self.pin.current() or self.pin.verify(None)
         try:
-            return client.send(request, stream=True)
+            return channel.client.send(request, stream=True)
         except httpx2.ConnectError as error:
             if not key_changed(error):
                 raise
-        return self.pin.verify(client).send(request, stream=True)
+        return self.pin.verify(channel).client.send(request, stream=True)
 
     def close(self) -> None:
-        if self.pin.client:
-            self.pin.client.close()
+        if self.pin.last:
+            self.pin.last.client.close()
 
 
 class AsyncTransport(httpx2.AsyncBaseTransport):
-    def __init__(self, url: str, policy: ReleasePolicy) -> None:
-        self.pin = _Pin(url, policy, httpx2.AsyncClient)
+    def __init__(
+        self, url: str, policy: Callable[[], ReleasePolicy], keeper: Keeper | None = None
+    ) -> None:
+        self.pin = _Pin(url, policy, keeper, httpx2.AsyncClient)
 
-    async def verify(self, stale: httpx2.AsyncClient | None = None) -> httpx2.AsyncClient:
+    async def verify(
+        self, stale: Channel[httpx2.AsyncClient] | None = None
+    ) -> Channel[httpx2.AsyncClient]:
         return await anyio.to_thread.run_sync(self.pin.verify, stale, abandon_on_cancel=True)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         self.pin.check_destination(request)
-        client = self.pin.client or await self.verify()
+        channel = self.pin.current() or await self.verify()
         try:
-            return await client.send(request, stream=True)
+            return await channel.client.send(request, stream=True)
         except httpx2.ConnectError as error:
             if not key_changed(error):
                 raise
-        return await (await self.verify(client)).send(request, stream=True)
+        return await (await self.verify(channel)).client.send(request, stream=True)
 
     async def aclose(self) -> None:
-        if self.pin.client:
-            await self.pin.client.aclose()
+        if self.pin.last:
+            await self.pin.last.client.aclose()

@@ -5,76 +5,79 @@ import secrets
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
-from typing import Self
 
 import httpx2
 from pydantic import ValidationError
 
 from keyturn.client.http import TIMEOUT, api_error, connect, reaching
+from keyturn.client.keeper import Keeper
+from keyturn.client.verdict import Verdict
 from keyturn.errors import AttestationRefused, explain
-from keyturn.files import read_toml
-from keyturn_attestation import evidence as attestation
-from keyturn_attestation.certificates import fingerprint, vendor_roots
+from keyturn.files import parse_toml, read_text
 from keyturn_attestation.claims import Check, Claims, Statement
-from keyturn_attestation.evidence import CHALLENGE_SIZE, Challenge, Evidence
+from keyturn_attestation.evidence import (
+    CHALLENGE_SIZE,
+    MAX_EVIDENCE_BYTES,
+    AnyEvidence,
+    Challenge,
+    Evidence,
+)
+from keyturn_attestation.roots import vendor_roots
+from keyturn_attestation.verify import appraisal, release
+from keyturn_attestation.verify.certificates import fingerprint
 from keyturn_policies.release import ReleasePolicy
 
-MAX_EVIDENCE_BYTES = 1 << 20
 EVIDENCE_SECONDS = 120
+TRUST_SECONDS = 86_400  # keys are revoked, and firmware ages, while an appliance runs
 
 
 @dataclass(frozen=True)
 class Attested:
-    """A statement that the policy accepts, parsed and as it was bound."""
+    """A statement that a policy has accepted, parsed and as it was bound."""
 
     statement: Statement
     text: str
+    policy: ReleasePolicy
+    time: float
 
-
-@dataclass(frozen=True)
-class Verdict:
-    checks: list[Check]
-    claims: Claims | None = None
-    evidence: Evidence | None = None
-
-    @classmethod
-    def failed(cls, name: str, detail: str) -> Self:
-        return cls([Check(name, False, detail)])
-
-    @property
-    def reasons(self) -> list[str]:
-        return [f"{check.name}: {check.detail}" for check in self.checks if check.passed is False]
-
-    @property
-    def accepted(self) -> bool:
-        return self.claims is not None and not self.reasons
+    def holds(self, policy: ReleasePolicy) -> bool:
+        unchanged = policy is self.policy or policy == self.policy
+        return unchanged and 0 <= time.time() - self.time < TRUST_SECONDS
 
 
 def load_policy(path: str | os.PathLike[str]) -> ReleasePolicy:
-    return read_toml(Path(path).expanduser(), ReleasePolicy)
+    """Quick enough to call for each request."""
+    file = Path(path).expanduser()
+    return _parse_policy(read_text(file), file)
 
 
-def attest(url: str, policy: ReleasePolicy) -> Attested:
+@lru_cache(maxsize=256)
+def _parse_policy(text: str, path: Path) -> ReleasePolicy:
+    return parse_toml(text, ReleasePolicy, path)
+
+
+def attest(url: str, policy: ReleasePolicy, keeper: Keeper | None = None) -> Attested:
     """The way to everything that sends a secret: it returns only if the evidence is accepted."""
     verdict = verify_live(url, policy)
-    if not (verdict.accepted and verdict.claims and verdict.evidence):
+    if keeper and verdict.evidence:
+        keeper.keep(verdict.evidence, verdict.accepted)
+    if not (verdict.accepted and isinstance(verdict.claims, Claims) and verdict.evidence):
         raise AttestationRefused(verdict.reasons)
-    return Attested(verdict.claims.statement, verdict.evidence.statement)
+    return Attested(verdict.claims.statement, verdict.evidence.statement, policy, time.time())
 
 
 def verify_live(url: str, policy: ReleasePolicy) -> Verdict:
     challenge = secrets.token_bytes(CHALLENGE_SIZE)
     body, peer_certificate = _fetch(url, challenge)
     try:
-        evidence = Evidence.model_validate_json(body)
+        evidence = AnyEvidence.model_validate_json(body).current
     except ValidationError as error:
         return Verdict.failed("evidence", f"malformed: {explain(error)}")
 
     checks, claims = _appraise(evidence, policy, datetime.now(UTC))
-    fresh = evidence.challenge == challenge
-    detail = "answers this client's challenge" if fresh else "answers another challenge: a replay"
-    checks.insert(0, Check("freshness", fresh, detail))
+    checks.insert(0, _check_freshness(challenge, evidence.challenge))
     if claims:
         checks.append(_check_tls_key(claims.statement.tls_certificate, peer_certificate))
     return Verdict(checks, claims, evidence)
@@ -98,8 +101,18 @@ def _appraise(
         detail = "the policy names a simulator's; set KEYTURN_ALLOW_SIMULATED=1 to trust them"
         return [Check("roots", False, detail)], None
     roots = policy.simulated.roots if policy.simulated else vendor_roots()
-    checks, claims = attestation.verify(evidence, roots, at)
+    checks, claims = appraisal.verify(evidence, roots, at)
+    if claims and policy.releases and not policy.pins(claims.cpu):
+        signature, manifest = release.verify(evidence.release, policy.releases)
+        checks, claims = checks + signature, claims.model_copy(update={"release": manifest})
     return checks + (policy.check(claims) if claims else []), claims
+
+
+def _check_freshness(sent: bytes, answered: bytes) -> Check:
+    if answered == sent:
+        return Check("freshness", True, "answers this client's challenge")
+    detail = f"a replay: expected challenge {sent.hex()}, found {answered.hex()}"
+    return Check("freshness", False, detail)
 
 
 def _check_tls_key(attested: bytes, peer: bytes) -> Check:

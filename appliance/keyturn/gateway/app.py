@@ -14,6 +14,7 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from keyturn.errors import ApiError, explain
 from keyturn.gateway.access import Access
+from keyturn.gateway.batching import Batcher
 from keyturn.gateway.reception import Reception
 from keyturn.gateway.relay import Relay
 from keyturn.gateway.schemas import Chat, Completion, Generation
@@ -23,7 +24,7 @@ from keyturn.protocol.invite import operator_key
 from keyturn.protocol.tokens import Token
 from keyturn.protocol.visit import Standing, Visit
 from keyturn.runtime import Runtime, call
-from keyturn_attestation.evidence import Challenge
+from keyturn_attestation.evidence import Challenge, Evidence
 
 JSON = "application/json"
 
@@ -39,7 +40,11 @@ def create_app(
     def standing(route: str, body: bytes | None = None) -> Standing:
         return Standing.model_validate_json(call(runtime.engine, route, body))
 
-    settings = runtime.settings()
+    def collect(root: bytes) -> Evidence:
+        reply = call(runtime.attester, f"/evidence/{root.hex()}", tls_certificate)
+        return Evidence.model_validate_json(reply)
+
+    settings, batcher = runtime.settings(), Batcher(collect)
     model = {
         "id": settings.model_name,
         "object": "model",
@@ -112,8 +117,7 @@ def create_app(
     @app.post("/v1/evidence")
     def evidence() -> Response:
         challenge = _document(Challenge, limits.CHALLENGE).challenge
-        answer = call(runtime.attester, f"/evidence/{challenge.hex()}", tls_certificate)
-        return Response(answer, mimetype=JSON)
+        return Response(batcher.answer(challenge).model_dump_json(), mimetype=JSON)
 
     @app.post("/v1/tenant")
     def visit() -> dict[str, Any]:
