@@ -24,7 +24,8 @@ from keyturn_attestation.verify.reader import Reader
 
 MAGIC = b"HCLA"
 MAX_SIZE = 0xFFFF  # of an NV index
-KEY_REQUEST = 2
+DATA_START = 32 + snp.SIZE
+AK_CERTIFICATE_REQUEST = 2
 SNP_REPORT = 2
 OTHER_REPORTS = {1: "VBS", 3: "Trusted Launch", 4: "Intel TDX", 5: "Arm CCA"}
 HASHES = {1: "sha256", 2: "sha384", 3: "sha512"}
@@ -38,7 +39,10 @@ class HclReport:
     report: bytes
     claims: bytes
     report_data: bytes  # what the report must hold to vouch for the claims
-    size: int  # without padding
+
+    @property
+    def is_consistent(self) -> bool:
+        return self.report[snp.REPORT_DATA] == self.report_data
 
 
 class _Key(Document, extra="ignore"):
@@ -94,9 +98,9 @@ def parse_unverified(hcl_report: bytes) -> HclReport:
         raise InvalidEvidence(f"expected an HCL report ({MAGIC.hex()}), found {magic.hex()}")
     expect("version", reader.number(4), 1, 2)
     size = reader.number(4)
-    expect("request type", reader.number(4), KEY_REQUEST)
+    expect("request type", reader.number(4), AK_CERTIFICATE_REQUEST)
     expect("status", reader.number(16), 0)  # with the reserved words
-    report, data_start = reader.take(snp.SIZE), reader.position
+    report = reader.take(snp.SIZE)
     data_size, data_version = reader.number(4), expect("data version", reader.number(4), 1, 2)
     if (kind := reader.number(4)) != SNP_REPORT:
         found = OTHER_REPORTS.get(kind, f"type {kind}")
@@ -106,12 +110,16 @@ def parse_unverified(hcl_report: bytes) -> HclReport:
     if data_version == 2:
         reader.take(4)  # what the paravisor asks of the host
     claims = reader.take(claims_size)
-    expect("data size", data_size, reader.position - data_start)
+    expect("data size", data_size, reader.position - DATA_START)
     expect("size", size, reader.position, snp.SIZE)  # as OpenHCL writes it, and as documented
     if any(hcl_report[reader.position :]):
         raise InvalidEvidence("the HCL report has unsigned data after its claims")
     report_data = hashlib.new(algorithm, claims).digest().ljust(64, b"\0")
-    return HclReport(report, claims, report_data, reader.position)
+    return HclReport(report, claims, report_data)
+
+
+def without_padding(stored: bytes) -> bytes:
+    return stored[: DATA_START + int.from_bytes(stored[DATA_START:][:4], "little")]
 
 
 def snp_report(hcl_report: bytes) -> bytes:
@@ -143,10 +151,10 @@ def _from_numbers(numbers: Any, /) -> bytes:
 
 
 def _attestation_key(hcl: HclReport) -> rsa.RSAPublicKey:
-    if (found := hcl.report[snp.REPORT_DATA]) != hcl.report_data:
+    if not hcl.is_consistent:
         raise InvalidEvidence(
             "the report vouches for other claims: "
-            f"expected {hcl.report_data.hex()}, found {found.hex()}"
+            f"expected {hcl.report_data.hex()}, found {hcl.report[snp.REPORT_DATA].hex()}"
         )
     try:
         keys = _RuntimeClaims.model_validate_json(hcl.claims).keys
