@@ -11,6 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509.ocsp import OCSPCertStatus, OCSPResponderEncoding, OCSPResponseBuilder
+from cryptography.x509.oid import ExtendedKeyUsageOID
 from lxml import etree
 
 from keyturn_attestation.simulate.pki import PrivateKey, Signer, certificate, load_key, p384
@@ -111,11 +112,12 @@ def unsigned_rim(
 
 
 def sign_rim(rim: Signer, tag: etree._Element) -> bytes:
-    import signxml  # slow to import
+    from signxml.algorithms import DigestAlgorithm, SignatureMethod  # slow to import
+    from signxml.signer import XMLSigner
 
-    signer = signxml.XMLSigner(
-        signature_algorithm=signxml.SignatureMethod.ECDSA_SHA384,
-        digest_algorithm=signxml.DigestAlgorithm.SHA384,
+    signer = XMLSigner(
+        signature_algorithm=SignatureMethod.ECDSA_SHA384,
+        digest_algorithm=DigestAlgorithm.SHA384,
     )
     return etree.tostring(signer.sign(tag, key=load_key(rim.key), cert=list(map(load, rim.chain))))
 
@@ -164,7 +166,7 @@ def ocsp_answer(
 @lru_cache(maxsize=16)
 def _responder(issuer: bytes, issuer_key: bytes) -> tuple[bytes, PrivateKey]:
     name, key = name_of(load(issuer)).removeprefix("Simulated "), p384()
-    usage = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.OCSP_SIGNING])
+    usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.OCSP_SIGNING])
     return certificate(f"{name} responder", key, name, load_key(issuer_key), False, [usage]), key
 
 

@@ -11,6 +11,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509 import ocsp
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from keyturn_attestation.errors import InvalidEvidence, NotGiven
 from keyturn_attestation.verify.certificates import (
@@ -78,7 +79,7 @@ def is_responder(certificate: x509.Certificate) -> bool:
     with parsing("a certificate"):
         return any(
             isinstance(extension.value, x509.ExtendedKeyUsage)
-            and x509.ExtendedKeyUsageOID.OCSP_SIGNING in extension.value
+            and ExtendedKeyUsageOID.OCSP_SIGNING in extension.value
             for extension in certificate.extensions
         )
 

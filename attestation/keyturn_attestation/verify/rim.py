@@ -118,16 +118,17 @@ def _read_signed(xml: bytes, signer: x509.Certificate) -> Rim:
 
 
 def _signed_element(xml: bytes, signer: x509.Certificate) -> etree._Element:
-    import signxml  # slow to import, and most commands verify nothing
+    from signxml.algorithms import DigestAlgorithm, SignatureMethod  # slow to import
+    from signxml.verifier import SignatureConfiguration, XMLVerifier
 
-    expected = signxml.SignatureConfiguration(
+    expected = SignatureConfiguration(
         location="./",
         verification_time=signer.not_valid_before_utc,  # `verify` has checked the dates
-        signature_methods=frozenset({signxml.SignatureMethod.ECDSA_SHA384}),
-        digest_algorithms=frozenset({signxml.DigestAlgorithm.SHA384}),
+        signature_methods=frozenset({SignatureMethod.ECDSA_SHA384}),
+        digest_algorithms=frozenset({DigestAlgorithm.SHA384}),
     )
     try:
-        result = signxml.XMLVerifier().verify(_parse(xml), x509_cert=signer, expect_config=expected)
+        result = XMLVerifier().verify(_parse(xml), x509_cert=signer, expect_config=expected)
     except Exception:  # on malformed signatures signxml lets out lxml's errors and built-in ones
         raise InvalidEvidence("the RIM's signature does not match its contents") from None
     if isinstance(result, list) or result.signed_xml is None:
