@@ -7,7 +7,7 @@ and certificates and collateral that are already known to be Intel's.
 
 import re
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import dcap_qvl  # type: ignore[import-untyped]
@@ -174,10 +174,7 @@ def _parse(padded: bytes) -> _Quote:
     enclave = _certification(signatures, QE_REPORT)
     enclave.take(QE_REPORT_SIZE + P256_PAIR_SIZE)
     enclave.sized(2)
-    pem = _certification(enclave, PCK_CHAIN).data.removesuffix(b"\0")
-    chain = read_certificates(pem)
-    if _unwrapped(pem) != _unwrapped(_pem([load(der) for der in chain]).encode()):
-        raise InvalidEvidence("the quote has unsigned data among its certificates")
+    chain = _read_chain(_certification(enclave, PCK_CHAIN).data)
     return _Quote(padded[: reader.position], version, body, chain)
 
 
@@ -187,6 +184,18 @@ def _certification(outer: Reader, kind: int) -> Reader:
     if outer.remaining:
         raise InvalidEvidence("the quote has unsigned data after its certification data")
     return inner
+
+
+def _read_chain(pem: bytes) -> list[bytes]:
+    """PEM and nothing else, since dcap-qvl reads blocks that cryptography passes over."""
+
+    def unwrapped(text: bytes) -> bytes:
+        return text.removesuffix(b"\0").replace(b"\r\n", b"").replace(b"\n", b"")
+
+    chain = read_certificates(pem)
+    if unwrapped(pem) != unwrapped(_pem([load(der) for der in chain]).encode()):
+        raise InvalidEvidence("a chain has unsigned data among its certificates")
+    return chain
 
 
 def _verify_quote(evidence: TdxEvidence, roots: Roots, at: datetime) -> tuple[TdxClaims, int]:
@@ -229,7 +238,7 @@ def _verify_collateral(
     with parsing("Intel's collateral"):
         given = dcap_qvl.QuoteCollateralV3.from_json(text)
     tcb_chain, identity_chain, crl_chain = (
-        verify_chain(read_certificates(pem.encode()), roots.intel, at)
+        verify_chain(_read_chain(pem.encode()), roots.intel, at)
         for pem in (
             given.tcb_info_issuer_chain,
             given.qe_identity_issuer_chain,
@@ -251,8 +260,7 @@ def _verify_collateral(
     _expect("the CRL of", repr(name_of(authority)), repr(name_of(crl_chain[0])))
     _verify_crl(given.root_ca_crl, root, [authority, tcb_chain[0], identity_chain[0]], at)
     _verify_crl(given.pck_crl, authority, [pck], at)
-    # Built anew, so that dcap-qvl sees the very chains that were checked, and no
-    # pck_certificate_chain, which it would prefer to the quote's.
+    # Built anew, without any pck_certificate_chain, which dcap-qvl would prefer to the quote's.
     checked = dcap_qvl.QuoteCollateralV3(
         pck_crl_issuer_chain=_pem(crl_chain),
         root_ca_crl=given.root_ca_crl,
@@ -299,9 +307,11 @@ def _verify_crl(
     name = f"the CRL of {name_of(issuer)!r}"
     with parsing(name):
         crl = x509.load_der_x509_crl(der)
-        if crl.issuer != issuer.subject or not crl.is_signature_valid(_key(issuer)):
+        if not crl.is_signature_valid(_key(issuer)) or crl.issuer != issuer.subject:
             raise InvalidEvidence(f"the CRL is not signed by {name_of(issuer)!r}")
-        verify_period(name, crl.last_update_utc, crl.next_update_utc, at)
+        # For dcap-qvl, a CRL has expired already in the second of its next update.
+        end = crl.next_update_utc and crl.next_update_utc - timedelta(seconds=1)
+        verify_period(name, crl.last_update_utc, end, at)
         for subject in subjects:
             entry = crl.get_revoked_certificate_by_serial_number(subject.serial_number)
             if entry is not None:
@@ -368,10 +378,6 @@ def _key(certificate: x509.Certificate) -> ec.EllipticCurvePublicKey:
 
 def _pem(chain: Sequence[x509.Certificate]) -> str:
     return "".join(certificate.public_bytes(Encoding.PEM).decode() for certificate in chain)
-
-
-def _unwrapped(pem: bytes) -> bytes:
-    return pem.replace(b"\r\n", b"").replace(b"\n", b"")
 
 
 def _expect(subject: str, expected: object, found: object) -> None:
