@@ -88,7 +88,9 @@ def verify_chain(
 def verify_issued(subject: x509.Certificate, issuer: x509.Certificate, below: int = 0) -> None:
     with parsing("a certificate"):
         try:
-            if subject.issuer != issuer.subject:
+            # cryptography ignores the byte before a signature, its count of unused bits.
+            whole_bytes = subject.public_bytes(Encoding.DER).endswith(b"\0" + subject.signature)
+            if subject.issuer != issuer.subject or not whole_bytes:
                 raise InvalidSignature
             subject.verify_directly_issued_by(issuer)
             limits = issuer.extensions.get_extension_for_class(x509.BasicConstraints).value

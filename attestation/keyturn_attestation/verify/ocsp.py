@@ -61,7 +61,10 @@ def verify(needed: Sequence[Pair], answers: Sequence[bytes], at: datetime) -> st
     faults, missing = [], []
     for certificate, issuer in needed:
         try:
-            if not _verify_status(certificate, issuer, parsed, at):
+            entries = signed_entries((certificate, issuer), answers, at)
+            for entry in entries:
+                _verify_good(entry, at)
+            if not entries:
                 missing.append(repr(name_of(certificate)))
         except InvalidEvidence as error:
             faults.append(f"{name_of(certificate)!r}: {error}")
@@ -73,6 +76,19 @@ def verify(needed: Sequence[Pair], answers: Sequence[bytes], at: datetime) -> st
                 _verify_signature(answer, answer.responder)
         raise NotGiven(f"no OCSP answer was given for {', '.join(missing)}")
     return f"none of {len(needed)} certificates is revoked"
+
+
+def signed_entries(
+    pair: Pair, answers: Sequence[bytes], at: datetime
+) -> list[ocsp.OCSPSingleResponse]:
+    """What the issuer's responder says of the certificate, whatever the status and its dates."""
+    found = []
+    with parsing("an OCSP answer"):
+        for answer in map(_parse, answers):
+            if entries := [entry for entry in answer.entries if _is_about(entry, *pair)]:
+                _verify_signer(answer, pair[1], at)
+                found += entries
+    return found
 
 
 def is_responder(certificate: x509.Certificate) -> bool:
@@ -92,6 +108,8 @@ def _parse(der: bytes) -> _Answer:
         response = ocsp.load_der_ocsp_response(der)
         if (status := response.response_status) is not ocsp.OCSPResponseStatus.SUCCESSFUL:
             raise InvalidEvidence(f"expected an OCSP answer, found the error {status.name}")
+        if b"\0" + response.signature not in der:  # cryptography ignores its count of unused bits
+            raise InvalidEvidence("an OCSP answer's signature is malformed")
         enclosed = response.certificates
         responder = next((each for each in enclosed if _names(response, each)), None)
         if enclosed and responder is None:
@@ -104,23 +122,11 @@ def _names(response: ocsp.OCSPResponse, responder: x509.Certificate) -> bool:
     return response.responder_key_hash == key_hash or response.responder_name == responder.subject
 
 
-def _verify_status(
-    certificate: x509.Certificate, issuer: x509.Certificate, answers: list[_Answer], at: datetime
-) -> bool:
-    """Whether there was any answer."""
+def _verify_good(entry: ocsp.OCSPSingleResponse, at: datetime) -> None:
     with parsing("an OCSP answer"):
-        found = [
-            (answer, entry)
-            for answer in answers
-            for entry in answer.entries
-            if _is_about(entry, certificate, issuer)
-        ]
-        for answer, entry in found:
-            _verify_signer(answer, issuer, at)
-            if entry.certificate_status is not ocsp.OCSPCertStatus.GOOD:
-                raise InvalidEvidence(f"expected the OCSP status good, found {_status(entry)}")
-            verify_period("the OCSP answer", entry.this_update_utc, entry.next_update_utc, at)
-    return bool(found)
+        if entry.certificate_status is not ocsp.OCSPCertStatus.GOOD:
+            raise InvalidEvidence(f"expected the OCSP status good, found {_status(entry)}")
+        verify_period("the OCSP answer", entry.this_update_utc, entry.next_update_utc, at)
 
 
 def _is_about(

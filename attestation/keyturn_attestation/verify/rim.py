@@ -25,7 +25,7 @@ MAX_ATTRIBUTES = 4096
 MAX_NAMESPACES = 64
 TOO_DEEP = "/*" * 9
 
-DECLARATION = re.compile(rb"""\A<\?xml version=["']1\.0["']( encoding=["'](?i:utf-8)["'])? ?\?>""")
+DECLARATION = re.compile(rb"""\A<\?xml version=["']1\.0["']( encoding=["'](?i:utf-8)["'])?\?>\s?""")
 # XML's canonical form hides these from the signature: a lone CR, and a tab or line end in a tag.
 UNSIGNED_SPACE = re.compile(rb"\r(?!\n)|<[^<>\t\n]*+[\t\n]")
 
@@ -56,7 +56,7 @@ def chain_of(xml: bytes) -> list[bytes]:
 
 
 def _decode(text: str) -> bytes:
-    encoded = re.sub("[\r\n ]", "", text).encode()
+    encoded = re.sub(r"\n *", "", text.replace("\r\n", "\n")).encode()
     try:
         if base64.b64encode(der := base64.b64decode(encoded)) == encoded:
             return der
@@ -69,7 +69,7 @@ def _parse(xml: bytes) -> etree._Element:
     """Whatever could expand, or hide from the signature, is refused before a parser sees it."""
     if len(xml) > MAX_RIM_BYTES:
         raise InvalidEvidence(f"the RIM is larger than {MAX_RIM_BYTES >> 10} KiB")
-    body = DECLARATION.sub(b"", xml).strip(b"\r\n")  # NVIDIA's own files end in up to two
+    body = DECLARATION.sub(b"", xml).rstrip(b"\r\n")  # some of NVIDIA's files end in line feeds
     if b"<!" in body or b"<?" in body:
         raise InvalidEvidence("the RIM has a DOCTYPE, entity, comment or processing instruction")
     if not (body.startswith(b"<") and body.endswith(b">")) or b"\0" in body:
