@@ -40,7 +40,8 @@ def sized(data):
 
 
 @cache
-def tpm_key(name="honest"):
+def tpm_key(*other):
+    """The paravisor's key, or with a name, another."""
     return rsa.generate_private_key(65537, 2048)
 
 
@@ -168,3 +169,15 @@ def swtpm(folder):
         stack.callback(relay.join)
         stack.callback(os.write, stopper, b"stop")
         yield tpm
+
+
+def failures(checks):
+    return {check.name: check.detail for check in checks if check.passed is False}
+
+
+def damaged(data, step):
+    """With a byte added, and with a bit changed or the rest cut off, at a sample of places."""
+    yield data + b"\1"
+    for at in {*range(0, len(data), step), len(data) - 1}:
+        yield data[:at]
+        yield data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]

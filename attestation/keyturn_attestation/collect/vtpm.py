@@ -80,7 +80,7 @@ class Vtpm:
         return True
 
     def hcl_report(self) -> bytes:
-        """Do not cache it: a read makes OpenHCL renew it, with the host's present firmware."""
+        """Do not cache it: a read makes OpenHCL renew it, with the host's current TCB."""
         with self._open() as device:
             for _ in range(ATTEMPTS):  # another process's read can renew it between our chunks
                 if azure.parse_unverified(report := _read_report(device)).is_consistent:

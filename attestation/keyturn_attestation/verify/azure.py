@@ -131,6 +131,8 @@ def from_trustee(file: bytes) -> AzureEvidence:
     """Evidence as Confidential Containers' attester writes it, versions 0 to 2. It has no CRL."""
     with parsing("the file of Azure evidence"):
         fields = from_json(file)
+        if "td_quote" in fields:
+            raise InvalidEvidence("expected Azure evidence from SEV-SNP, found it from Intel TDX")
         if "tpm_quote" in fields:
             quote, decode = fields["tpm_quote"], bytes.fromhex
             report, vcek = map(_BASE64.validate_strings, (fields["hcl_report"], fields["vcek"]))

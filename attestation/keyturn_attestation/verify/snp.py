@@ -140,9 +140,9 @@ def hardware_id(claims: SnpClaims) -> bytes:
 
 def complete_chain(chain: Sequence[bytes], authorities: Sequence[bytes]) -> list[bytes]:
     """Extend a chain by issuers' names. `verify` checks the links."""
-    by_name = {load(der).subject: der for der in authorities}
     longer = list(chain)
     with parsing("a certificate"):
+        by_name = {load(der).subject: der for der in authorities}
         while (issuer := by_name.get(load(longer[-1]).issuer)) and issuer not in longer:
             longer.append(issuer)
     return longer
@@ -155,6 +155,8 @@ def verify_crl(der: bytes | None, chain: Sequence[x509.Certificate], at: datetim
     *_, intermediate, root = chain
     with parsing("AMD's CRL"):
         crl, key = x509.load_der_x509_crl(der), root.public_key()
+        if not der.endswith(b"\0" + crl.signature):  # cryptography ignores its count of unused bits
+            raise InvalidEvidence("AMD's CRL is malformed")
         if not (isinstance(key, rsa.RSAPublicKey) and crl.is_signature_valid(key)):
             raise InvalidEvidence(f"the CRL is not signed by {name_of(root)!r}")
         verify_period("AMD's CRL", crl.last_update_utc, crl.next_update_utc, at)
