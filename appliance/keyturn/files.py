@@ -1,8 +1,10 @@
 """Reading what people type, and writing what must not be lost."""
 
 import os
+import shutil
 import tempfile
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -76,18 +78,23 @@ def write_json(path: Path, document: BaseModel, *, replace: bool = False) -> Non
     write_text(path, document.model_dump_json(indent=2) + "\n", replace=replace)
 
 
-def write_text(path: Path, text: str, *, replace: bool = False) -> None:
-    """Write all or nothing, with mode 0600. An existing file stays unless `replace` is set."""
+def write_text(path: Path, text: str, *, replace: bool = False, secret: bool = True) -> None:
+    """Write all or nothing. An existing file stays unless `replace` is set.
+
+    A secret gets mode 0600. Anything else follows the umask, or the file that it replaces.
+    """
     path = path.resolve()  # a link to a key file must keep pointing at the current one
-    private_folder(path.parent)
+    path.parent.mkdir(0o700 if secret else 0o777, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
         draft = Path(scratch) / "draft"
-        draft.touch(0o600)
+        draft.touch(0o600 if secret else 0o666)
         with draft.open("wb") as file:
             file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())
         if replace:
+            if not secret and path.exists():
+                _copy_access(path, draft)
             draft.replace(path)
         else:
             try:
@@ -100,6 +107,16 @@ def write_text(path: Path, text: str, *, replace: bool = False) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _copy_access(original: Path, copy: Path) -> None:
+    """So that an agent under another user can still read a policy that root has changed."""
+    if os.name == "posix":
+        status = original.stat()
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(PermissionError):
+                os.chown(copy, owner, group)
+    shutil.copymode(original, copy)
 
 
 def private_folder(path: Path) -> Path:

@@ -37,7 +37,8 @@ def create() -> Signer:
 
 def unsigned_report(chip: Signer, report_data: bytes) -> bytearray:
     report = bytearray(snp.SIZE)
-    report[snp.VERSION] = struct.pack("<I", 3)
+    report[snp.VERSION] = struct.pack("<I", 5)
+    report[snp.MITIGATIONS["launch"]] = report[snp.MITIGATIONS["current"]] = struct.pack("<Q", 0b10)
     report[snp.POLICY] = struct.pack("<Q", snp.POLICY_SMT | snp.POLICY_RESERVED)
     report[snp.ALGORITHM] = struct.pack("<I", snp.ECDSA_P384_SHA384)
     report[snp.PLATFORM_INFO] = struct.pack("<Q", snp.ALIAS_CHECK_COMPLETE)

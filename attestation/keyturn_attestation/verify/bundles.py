@@ -1,6 +1,6 @@
 """Sigstore bundles: a signature over a file, or over an in-toto statement that names it.
 
-A pinned key needs no transparency log to vouch for it, so log entries count only without a key.
+A pinned key needs no transparency log to vouch for it, so only keyless bundles' logs are checked.
 """
 
 import base64
@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives import serialization as formats
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
@@ -164,9 +164,6 @@ def _signs(key: PublicKeyTypes, signature: bytes, signed: bytes) -> bool:
             return True
         if isinstance(key, rsa.RSAPublicKey):
             key.verify(signature, signed, padding.PKCS1v15(), hashes.SHA256())
-            return True
-        if isinstance(key, ed25519.Ed25519PublicKey):
-            key.verify(signature, signed)
             return True
     return False
 
