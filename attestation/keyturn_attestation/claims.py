@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization as formats
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 CacheMode = Literal["sealed", "rotated"]
@@ -84,13 +84,14 @@ class SnpClaims(Document):
 
 
 class TdxClaims(Document):
+    """A TD that the host can debug, profile or migrate yields none."""
+
     platform: Literal["tdx"] = "tdx"
     version: int
     fmspc: str
     status: str
+    evaluation: int  # the number of the TCB evaluation that gave the status
     advisories: list[str]
-    debug: bool
-    migratable: bool
     registers: dict[str, str]  # mrtd and rtmr0 to rtmr3
     report_data: str
 
@@ -186,10 +187,10 @@ def _public_key(pem: str) -> str:
     match key:
         case ec.EllipticCurvePublicKey(curve=ec.SECP256R1() | ec.SECP384R1() | ec.SECP521R1()):
             pass
-        case rsa.RSAPublicKey(key_size=2048 | 3072 | 4096) | ed25519.Ed25519PublicKey():
+        case rsa.RSAPublicKey(key_size=2048 | 3072 | 4096):
             pass
-        case _:
-            raise ValueError("should be P-256, P-384, P-521, Ed25519, or RSA-2048, 3072 or 4096")
+        case _:  # cosign signs with Ed25519ph, which cryptography lacks
+            raise ValueError("should be ECDSA P-256, P-384 or P-521, or RSA-2048, 3072 or 4096")
     layout = formats.PublicFormat.SubjectPublicKeyInfo
     return key.public_bytes(formats.Encoding.PEM, layout).decode()
 

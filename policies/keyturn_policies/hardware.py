@@ -13,10 +13,9 @@ from keyturn_attestation.claims import (
     SnpClaims,
     TdxClaims,
     Version,
-    version_order,
 )
 from keyturn_policies.azure import MICROSOFT_ID_KEYS
-from keyturn_policies.pins import ChipId, Digest384, off, one_of
+from keyturn_policies.pins import ChipId, Digest384, at_least, off, one_of
 
 Level = Annotated[int, Field(ge=0, le=255)]
 TdxStatus = Literal[
@@ -24,6 +23,8 @@ TdxStatus = Literal[
     "SWHardeningNeeded",
     "ConfigurationNeeded",
     "ConfigurationAndSWHardeningNeeded",
+    "TDRelaunchAdvised",
+    "TDRelaunchAdvisedConfigurationNeeded",
     "OutOfDate",
     "OutOfDateConfigurationNeeded",
 ]
@@ -124,13 +125,17 @@ class AzureRules(_AmdRules):
 
 class TdxRules(Document):
     statuses: list[TdxStatus] = Field(default=["UpToDate"], min_length=1)
+    # Intel keeps signing older evaluations, under which old firmware is still up to date.
+    minimum_evaluation: int | None = Field(default=None, ge=0)
 
     def check(self, claims: TdxClaims) -> list[Check]:
         status = one_of("cpu firmware", claims.status, self.statuses)
         if claims.advisories:
             detail = f"{status.detail} ({', '.join(claims.advisories)})"
             status = Check(status.name, status.passed, detail)
-        return [off("debugging", claims.debug), off("migration", claims.migratable), status]
+        if self.minimum_evaluation is None:
+            return [status]
+        return [status, at_least("tcb evaluation", claims.evaluation, self.minimum_evaluation)]
 
 
 class GpuRules(Document):
@@ -139,10 +144,7 @@ class GpuRules(Document):
     def check(self, claims: GpuClaims) -> list[Check]:
         if self.minimum_driver is None:
             return []
-        if version_order(claims.driver) >= version_order(self.minimum_driver):
-            return [Check("gpu driver", True, claims.driver)]
-        detail = f"expected {self.minimum_driver} or later, found {claims.driver}"
-        return [Check("gpu driver", False, detail)]
+        return [at_least("gpu driver", claims.driver, self.minimum_driver)]
 
 
 class HardwareRules(Document):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from keyturn_attestation.claims import Check
+from keyturn_attestation.claims import Check, version_order
 
 
 def spelled(pattern: str, description: str) -> AfterValidator:
@@ -33,6 +33,12 @@ def one_of(name: str, found: str, accepted: Sequence[str]) -> Check:
     if found in accepted:
         return Check(name, True, found)
     return Check(name, False, f"expected {' or '.join(accepted)}, found {found}")
+
+
+def at_least(name: str, found: str | int, minimum: str | int) -> Check:
+    if version_order(str(found)) >= version_order(str(minimum)):
+        return Check(name, True, str(found))
+    return Check(name, False, f"expected {minimum} or later, found {found}")
 
 
 def off(name: str, allowed: bool) -> Check:

@@ -14,7 +14,6 @@ from keyturn_attestation.claims import (
     CpuClaims,
     Document,
     Image,
-    Manifest,
     Platform,
     Roots,
     Signers,
@@ -22,10 +21,9 @@ from keyturn_attestation.claims import (
     TdxClaims,
     Version,
     platform_of,
-    version_order,
 )
 from keyturn_policies.hardware import HardwareRules, SnpRules
-from keyturn_policies.pins import Fingerprint, Model, Operator, Settings, one_of
+from keyturn_policies.pins import Fingerprint, Model, Operator, Settings, at_least, one_of
 
 
 class SimulatedRoots(Document):
@@ -53,12 +51,6 @@ class Releases(Signers):
             raise ValueError("should name identities or keys")
         return self
 
-    def check(self, manifest: Manifest) -> Check:
-        if version_order(manifest.release) >= version_order(self.minimum_version):
-            return Check("release version", True, manifest.release)
-        detail = f"expected {self.minimum_version} or later, found {manifest.release}"
-        return Check("release version", False, detail)
-
 
 class ReleasePolicy(HardwareRules):
     """Agents release to whatever a policy leaves open, so the main pins have no default."""
@@ -79,6 +71,8 @@ class ReleasePolicy(HardwareRules):
         for name, rules in (("snp", self.snp), ("azure", self.azure)):
             if rules and not rules.minimum_tcb:
                 raise ValueError(f"{name}.minimum_tcb: missing")
+        if self.tdx and self.tdx.minimum_evaluation is None:
+            raise ValueError("tdx.minimum_evaluation: missing")
         return self
 
     @property
@@ -94,7 +88,8 @@ class ReleasePolicy(HardwareRules):
         checks = self._check_cpu(claims)
         checks += [check for gpu in claims.gpus for check in self.gpu.check(gpu)]
         if self.releases and claims.release:
-            checks.append(self.releases.check(claims.release))
+            minimum = self.releases.minimum_version
+            checks.append(at_least("release version", claims.release.release, minimum))
             images = images + claims.release.images
         modes = sorted({*self.cache_modes, "sealed"})  # a sealed cache is rotated too
         checks += [

@@ -110,5 +110,7 @@ def sigstore(
 ) -> None:
     """Check who signed a file, such as a release manifest."""
     from keyturn.client import auditor
+    from keyturn.client.manifests import named_signers
 
-    conclude(auditor.check_sigstore(artifact, bundle, identity, issuer, key), as_json)
+    signers = named_signers(identity, issuer, key)
+    conclude(auditor.check_sigstore(artifact, bundle, signers), as_json)

@@ -117,7 +117,9 @@ def check_nvidia(
     return Verdict(checks + (rules.check(claims) if claims else []), claims)
 
 
-def check_sigstore(artifact: Path, bundle: Path, signers: Signers) -> Verdict:
+def check_sigstore(artifact: Path, bundle: Path, signers: Signers | None) -> Verdict:
+    if signers is None:
+        raise InputError("name the signer with --key, or with both --identity and --issuer")
     try:
         signer = release.verify_signature(read_bytes(artifact), read_bytes(bundle), signers)
     except InvalidEvidence as error:

@@ -24,6 +24,7 @@ CLOCK_SKEW = timedelta(minutes=5)  # revocation data may be newer than the verif
 
 # AMD gives every chip's certificate the serial number 0.
 warnings.filterwarnings("ignore", "Parsed a serial number", CryptographyDeprecationWarning)
+warnings.filterwarnings("ignore", "Attribute's length", UserWarning, __name__)  # a damaged name
 
 
 @contextmanager

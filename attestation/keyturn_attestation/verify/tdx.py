@@ -60,9 +60,6 @@ REGISTERS = {
 REPORT_DATA = slice(520, 584)
 SERVICE_TDS = slice(600, 648)  # from TDX 1.5 on
 
-DEBUG = 1 << 0
-MIGRATABLE = 1 << 29
-
 # dcap-qvl's refusals of a TD's attributes: what each means, and what was expected.
 ATTRIBUTE_FAULTS = {
     "Debug mode is enabled": ("the host can debug this TD", "bit 0 clear"),
@@ -126,11 +123,10 @@ def verify(
     evidence: TdxEvidence, report_data: bytes | None, roots: Roots, at: datetime
 ) -> tuple[Checklist, TdxClaims | None]:
     checks = Checklist()
-    signed = checks.attempt("cpu report", _verify_quote, evidence, roots, at)
-    if signed is None:
+    claims = checks.attempt("cpu report", _verify_quote, evidence, roots, at)
+    if claims is None:
         return checks, None
-    claims, evaluation = signed
-    checks.check("cpu report", lambda: f"TDX, rated by Intel's TCB evaluation {evaluation}")
+    checks.check("cpu report", lambda: "TDX, with debugging and migration off")
     checks.check("cpu binding", verify_binding, bytes.fromhex(claims.report_data), report_data)
     checks.check("event log", event_log.verify, evidence.event_log, claims.registers)
     return checks, claims
@@ -198,7 +194,7 @@ def _read_chain(pem: bytes) -> list[bytes]:
     return chain
 
 
-def _verify_quote(evidence: TdxEvidence, roots: Roots, at: datetime) -> tuple[TdxClaims, int]:
+def _verify_quote(evidence: TdxEvidence, roots: Roots, at: datetime) -> TdxClaims:
     quote = _parse(evidence.quote)
     chain = verify_chain(quote.chain, roots.intel, at)
     _authority(chain)
@@ -217,17 +213,15 @@ def _verify_quote(evidence: TdxEvidence, roots: Roots, at: datetime) -> tuple[Td
         )
     except ValueError as error:
         raise InvalidEvidence(_explain(error, quote, pck, tcb_info)) from None
-    claims = TdxClaims(
+    return TdxClaims(
         version=quote.version,
         fmspc=pck.fmspc.hex(),
         status=rating.status,
         advisories=rating.advisory_ids,
-        debug=bool(quote.attributes & DEBUG),
-        migratable=bool(quote.attributes & MIGRATABLE),
+        evaluation=min(tcb_info.tcb_evaluation_data_number, identity.tcb_evaluation_data_number),
         registers={name: quote.body[field].hex() for name, field in REGISTERS.items()},
         report_data=quote.body[REPORT_DATA].hex(),
     )
-    return claims, min(tcb_info.tcb_evaluation_data_number, identity.tcb_evaluation_data_number)
 
 
 def _verify_collateral(

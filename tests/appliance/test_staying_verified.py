@@ -1,0 +1,124 @@
+"""Clients that run for long: they follow the policy file, verify daily, and keep the evidence."""
+
+import shutil
+import time
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+
+import keyturn
+from keyturn.client import operator, verification
+from keyturn.client.keeper import Keeper
+from keyturn.client.tenant import Tenant
+from keyturn.errors import AttestationRefused, InputError
+from tests.support.appliance import Home, answers, eventually, free_port
+from tests.support.impostor import MODEL, evidence, policy_text
+
+OTHER_MODEL = MODEL.replace("11", "12")
+
+
+@pytest.fixture
+def policy(tmp_path):
+    (tmp_path / "policy.toml").write_text(policy_text())
+    return tmp_path / "policy.toml"
+
+
+@pytest.fixture
+def tenant(impostor, policy):
+    operator.init("model")
+    tenant = Tenant("a", impostor.url, policy)
+    tenant.onboard(operator.invite("a", "default", 60), "private")
+    return tenant
+
+
+@pytest.fixture(params=["agent", "client"])
+def send(request, impostor, policy):
+    if request.param == "agent":
+        yield request.getfixturevalue("tenant").visit
+    else:
+        with keyturn.http_client(impostor.url, policy=policy) as http:
+            yield lambda: http.get("/v1/models")
+
+
+def test_a_verdict_lasts_a_day(send, impostor, monkeypatch):
+    def at_hour(hour):
+        clock = SimpleNamespace(time=lambda: time.time() + hour * 3600, monotonic=time.monotonic)
+        monkeypatch.setattr(verification, "time", clock)
+        before = impostor.challenges
+        send()
+        return impostor.challenges - before
+
+    send()
+    assert [at_hour(hour) for hour in (23, 25, 26)] == [0, 1, 0]
+    impostor.answer = lambda challenge: impostor.evidence(challenge, model=OTHER_MODEL)
+    assert at_hour(48) == 0  # the control: until the day is over, the change goes unnoticed
+    sent = len(impostor.received)
+    for hour in (50, 50, 0):  # a clock that is set back must not stretch the day
+        with pytest.raises(AttestationRefused, match="model"):
+            at_hour(hour)
+    assert len(impostor.received) == sent
+
+
+def test_an_agent_follows_its_policy_file(tenant, impostor, policy):
+    sent = len(impostor.received)
+    policy.write_text(policy_text().replace(MODEL, OTHER_MODEL))
+    with pytest.raises(AttestationRefused, match="model"):
+        tenant.visit()
+    assert len(impostor.received) == sent
+    policy.write_text(policy_text())
+    assert tenant.visit().released
+
+
+def test_a_proxy_follows_its_policy_file_and_keeps_evidence(impostor, policy, tmp_path):
+    home, port, kept = Home(tmp_path), free_port(), tmp_path / "kept"
+    place = "--url", impostor.url, "--policy", policy, "--port", port, "--keep-evidence", kept
+    home.spawn("proxy", *place, log=tmp_path / "proxy.log")
+
+    def outcome():
+        sent, reply = len(impostor.received), httpx2.get(f"http://127.0.0.1:{port}/v1/models")
+        assert len(impostor.received) - sent == (reply.status_code == 200)
+        return reply.json().get("error", {}).get("message", "ok")
+
+    try:
+        eventually(lambda: answers(f"http://127.0.0.1:{port}"))
+        assert (outcome(), outcome(), impostor.challenges) == ("ok", "ok", 1)
+        policy.write_text(policy_text().replace(MODEL, OTHER_MODEL))
+        assert all("model: expected" in outcome() for _ in range(3))
+        policy.write_text("images = [")
+        assert "not valid TOML" in outcome()
+        policy.write_text(policy_text())
+        assert outcome() == "ok"
+    finally:
+        home.close()
+    files = {path.name.split("-")[1]: path for path in kept.iterdir()}
+    assert len(list(kept.iterdir())) == 2 and files.keys() == {"accepted", "refused"}
+    when = files["accepted"].name.split("-")[0]
+    home.run("verify", files["accepted"], "--policy", policy, "--at", when)
+
+
+def test_an_agent_keeps_evidence(tenant, home, tmp_path):
+    tenants, kept = Home(home), tmp_path / "kept"
+    tenants.spawn("tenant", "agent", "a", "--keep-evidence", kept, log=tmp_path / "agent.log")
+    try:
+        eventually(lambda: list(kept.glob("a/*-accepted-*.json")))
+    finally:
+        tenants.close()
+
+
+def test_nothing_is_sent_if_the_evidence_cannot_be_kept(tenant, impostor, tmp_path):
+    tenant.keeper, sent = Keeper(tmp_path / "kept"), len(impostor.received)
+    shutil.rmtree(tmp_path / "kept")
+    (tmp_path / "kept").touch()
+    with pytest.raises(AttestationRefused, match="keeping the evidence"):
+        tenant.release()
+    assert len(impostor.received) == sent
+    with pytest.raises(InputError, match="no writable folder"):
+        Keeper(tmp_path / "kept")
+
+
+def test_each_accepted_statement_is_kept_once(tmp_path):
+    keeper, first, second = Keeper(tmp_path), evidence(), evidence()
+    for each in (first, first.model_copy(update={"challenge": bytes(32)}), second):
+        keeper.keep(each, accepted=True)
+    assert len(list(tmp_path.iterdir())) == 2
