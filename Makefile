@@ -4,10 +4,13 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # Two workers with a thread each: most tests wait for one process at a time.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+FUZZ_SECONDS ?= 600
+FUZZ_JOBS ?= $(shell nproc)
 # The kernels need no install: any Python with torch and triton will do.
 KERNELS := PYTHONPATH=kernels $(or $(wildcard $(BIN)/python),python3)
 
-.PHONY: install demo test test-gpu lint quick bench bench-spine bench-cache bench-kernels lock clean
+.PHONY: install demo test test-gpu lint quick bench bench-spine bench-cache bench-kernels bench-attest \
+	fuzz lock clean
 
 install: $(INSTALLED)
 
@@ -30,7 +33,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: bench-spine bench-cache bench-kernels
+fuzz: $(INSTALLED)
+	$(BIN)/python -m tests.fuzz.run --seconds $(FUZZ_SECONDS) --jobs $(FUZZ_JOBS) $(FUZZ_TARGETS)
+
+bench: bench-spine bench-attest bench-cache bench-kernels
+
+bench-attest: $(INSTALLED)
+	$(BIN)/python -m benchmarks.attest
 
 bench-cache: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cache

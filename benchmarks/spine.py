@@ -13,7 +13,7 @@ from contextlib import closing
 from itertools import count
 from pathlib import Path
 
-from benchmarks.timing import medians_ms
+from benchmarks.timing import medians_ms, report
 from keyturn.client.http import pinned_context
 from keyturn.client.keyfile import KeyFile
 from keyturn.client.tenant import Tenant
@@ -110,9 +110,7 @@ def main():
                 "warm_process_ms": medians_ms(warm, 50),
                 **requests(made, token),
             }
-    for title, figures in results.items():
-        print(f"{title:<16}", "  ".join(f"{name} {value}" for name, value in figures.items()))
-    print(json.dumps(results))
+    report(results)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import json
 import statistics
 import time
 
@@ -11,3 +12,9 @@ def medians_ms(actions, rounds):
             action()
             times[name].append(time.perf_counter() - start)
     return {name: round(1000 * statistics.median(each[1:]), 3) for name, each in times.items()}
+
+
+def report(results):
+    for title, figures in results.items():
+        print(f"{title:<16}", "  ".join(f"{name} {value}" for name, value in figures.items()))
+    print(json.dumps(results))

@@ -192,7 +192,7 @@ def _listen(host: str, port: int) -> socket.socket:
     """Opened here, so that connections wait rather than fail while the gateway restarts."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         cause = os.strerror(error.errno or 0)
         raise KeyturnError(f"cannot listen on {host}, port {port}: {cause}") from None

@@ -76,7 +76,7 @@ class Impostor(ThreadingHTTPServer):
 
     def get_request(self):
         connection, address = super().get_request()
-        return self.tls.context().wrap_socket(connection, server_side=True), address
+        return self.tls.context.wrap_socket(connection, server_side=True), address
 
     def close(self):
         self.shutdown()

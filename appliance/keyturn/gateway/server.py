@@ -41,7 +41,7 @@ class Gateway(BaseApplication):
             "keepalive": KEEPALIVE_SECONDS,
             "graceful_timeout": DRAIN_SECONDS,
             "certfile": self._tls.file,
-            "ssl_context": lambda config, default: self._tls.context(),
+            "ssl_context": lambda config, default: self._tls.context,
             "forwarded_allow_ips": "",
             "control_socket_disable": True,
             "loglevel": "warning",

@@ -3,6 +3,7 @@
 import os
 import ssl
 from datetime import UTC, datetime
+from functools import cached_property
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -34,8 +35,15 @@ class TlsIdentity:
         os.write(descriptor, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
         self.file = f"/proc/self/fd/{descriptor}"
 
+    @cached_property
     def context(self) -> ssl.SSLContext:
+        """Made at first use, after gevent has patched `ssl`."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.num_tickets = 0  # keyturn's clients never resume a session
+        # One worker makes every handshake, and a client that prefers P-384 costs it six times as
+        # much. From 3.5 on, OpenSSL's own choice is post-quantum, which is worth its price.
+        if ssl.OPENSSL_VERSION_INFO < (3, 5):
+            context.set_ecdh_curve("X25519")
         context.load_cert_chain(self.file)
         return context

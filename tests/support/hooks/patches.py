@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from pathlib import Path
 
 
 def stub_engine(process, scratch):
@@ -190,3 +191,23 @@ def signal_in_a_finaliser(process, scratch):
         Process.alive = property(
             lambda part: (alive(part), (scratch / "cue").exists() and bool(Finalised()))[0]
         )
+
+
+def slow_reports(process, scratch):
+    """A round of reports takes a second longer."""
+    if process == "attester":
+        import time
+
+        from keyturn_attestation.simulate.simulator import Simulator
+
+        quick = Simulator.gpu_evidence
+        Simulator.gpu_evidence = lambda *args: (time.sleep(1), quick(*args))[1]
+
+
+def stand_in_devices(process, scratch):
+    """The board that the test saved in `scratch`, with its roots in place of the vendors'."""
+    if process in (None, "attester"):
+        sys.path.append(str(Path(__file__).parents[3]))
+        from tests.support.devices import Board
+
+        Board.load(scratch).install(setattr)
