@@ -92,7 +92,13 @@ def probe(name: str, url: str, policy: str) -> str:
     return outcome
 
 
-def story(url: str, policy: str) -> None:
+def story(url: str, home: Path) -> None:
+    step("Write a policy that trusts the signer of its release")
+    policy = str(home / "policy.toml")
+    release = str(home / "simulated-release.json"), "--key", str(home / "simulated-release.pub")
+    roots = "--simulated", str(home / "simulated-policy.toml")
+    print(run("policy", "init", *release, *roots, "--follow", "--output", policy))
+
     step("Verify its evidence")
     print(run("verify", url, "--policy", policy))
 
@@ -131,7 +137,7 @@ def main(model: list[str]) -> None:
         appliance = subprocess.Popen([*KEYTURN, "serve", "--simulate", "--port", str(port)])
         try:
             wait_until_healthy(url, appliance)
-            story(url, str(Path(home) / "simulated-policy.toml"))
+            story(url, Path(home))
             step("Stop")
         finally:
             appliance.terminate()

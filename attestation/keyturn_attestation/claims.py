@@ -12,6 +12,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 CacheMode = Literal["sealed", "rotated"]
 Platform = Literal["snp", "tdx", "azure"]
 Product = Literal["milan", "genoa", "turin"]
+# Within a product, each of these numbers its microcode apart. Siena stands for Bergamo too.
+Processor = Literal["milan", "milan-x", "genoa", "genoa-x", "siena", "turin", "turin-dense"]
 
 
 class Document(BaseModel):
@@ -64,6 +66,8 @@ class SnpClaims(Document):
     platform: Literal["snp"] = "snp"
     version: int
     product: Product
+    processor: Processor
+    guest_svn: int
     signer: Literal["vcek", "vlek"]
     measurement: str
     report_data: str
@@ -110,6 +114,7 @@ class GpuClaims(Document):
     architecture: Literal["hopper", "blackwell"]
     driver: str
     vbios: str
+    plain_links: bool  # the report shows protected PCIe mode, or an unknown one
 
 
 # For each platform: the registers that an image must pin, those that it may, and their hex digits.

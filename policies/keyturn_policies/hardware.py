@@ -2,20 +2,20 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from keyturn_attestation.claims import (
     AzureClaims,
     Check,
     Document,
     GpuClaims,
-    Product,
+    Processor,
     SnpClaims,
     TdxClaims,
     Version,
 )
-from keyturn_policies.azure import MICROSOFT_ID_KEYS
-from keyturn_policies.pins import ChipId, Digest384, at_least, off, one_of
+from keyturn_policies.azure import CURRENT_ID_KEY
+from keyturn_policies.pins import ChipId, Digest384, IdKey, at_least, off, one_of
 
 Level = Annotated[int, Field(ge=0, le=255)]
 TdxStatus = Literal[
@@ -55,17 +55,17 @@ class TcbFloor(Document):
 
 
 class _AmdRules(Document):
-    minimum_tcb: dict[Product, TcbFloor] = {}
+    minimum_tcb: dict[Processor, TcbFloor] = {}
     signers: list[Literal["vcek", "vlek"]] = Field(default=["vcek"], min_length=1)
     chip_ids: list[ChipId] | None = Field(default=None, min_length=1)
     alias_check: bool = True
 
     @model_validator(mode="after")
     def _fmc_on_turin_alone(self) -> Self:
-        for product, floor in self.minimum_tcb.items():
-            if (floor.fmc is not None) != (product == "turin"):
+        for processor, floor in self.minimum_tcb.items():
+            if (floor.fmc is not None) != processor.startswith("turin"):
                 raise ValueError(
-                    f"minimum_tcb.{product}: turin needs fmc, and the others have none"
+                    f"minimum_tcb.{processor}: turin needs fmc, and the others have none"
                 )
         return self
 
@@ -87,9 +87,9 @@ class _AmdRules(Document):
     def _check_firmware(self, claims: SnpClaims) -> Check:
         if not self.minimum_tcb:
             return Check("cpu firmware", None, "no minimum_tcb was given")
-        if claims.product not in self.minimum_tcb:
-            return one_of("cpu firmware", claims.product, list(self.minimum_tcb))
-        return self.minimum_tcb[claims.product].check(claims)
+        if claims.processor not in self.minimum_tcb:
+            return one_of("cpu firmware", claims.processor, list(self.minimum_tcb))
+        return self.minimum_tcb[claims.processor].check(claims)
 
 
 class SnpRules(_AmdRules):
@@ -101,19 +101,18 @@ class SnpRules(_AmdRules):
 
 
 class AzureRules(_AmdRules):
-    id_keys: list[Digest384] = MICROSOFT_ID_KEYS
+    id_keys: list[IdKey] = [CURRENT_ID_KEY]
     paravisors: list[Digest384] = []
-
-    @field_validator("id_keys")
-    @classmethod
-    def _refuse_no_key(cls, keys: list[str]) -> list[str]:
-        if "0" * 96 in keys:
-            raise ValueError("zeros stand for no ID key, which any SNP guest can show")
-        return keys
+    minimum_guest_svn: int | None = Field(default=None, ge=0)  # the paravisor's
 
     def check(self, claims: AzureClaims) -> list[Check]:
         """Any SNP guest can vouch for a TPM key of its own, so it must be Microsoft's paravisor."""
-        return [*self._check_chip(claims.snp, vmpl=0), self._check_paravisor(claims.snp)]
+        checks = [*self._check_chip(claims.snp, vmpl=0), self._check_paravisor(claims.snp)]
+        if self.minimum_guest_svn is not None:
+            checks.append(
+                at_least("paravisor version", claims.snp.guest_svn, self.minimum_guest_svn)
+            )
+        return checks
 
     def _check_paravisor(self, snp: SnpClaims) -> Check:
         accepted = [f"ID key {key}" for key in self.id_keys]

@@ -26,7 +26,12 @@ Operator = Annotated[str, spelled("ed25519:[0-9a-f]{64}", "ed25519: and 64 hex d
 Settings = Annotated[str, spelled("sha256:[0-9a-f]{64}", "sha256: and 64 hex digits")]
 Fingerprint = Annotated[str, spelled("[0-9a-f]{64}", "a fingerprint of 64 hex digits")]
 Digest384 = Annotated[str, spelled("[0-9a-f]{96}", "96 hex digits")]
-ChipId = Annotated[str, spelled("[0-9a-f]{16}|[0-9a-f]{128}", "128 hex digits, or 16 on Turin")]
+# Zeros stand for no ID key, and for a masked chip id, which any guest can show.
+IdKey = Annotated[str, spelled("(?!0+$)[0-9a-f]{96}", "96 hex digits, not all zeros")]
+ChipId = Annotated[
+    str,
+    spelled("(?!0+$)([0-9a-f]{16}|[0-9a-f]{128})", "128 hex digits (16 on Turin), not all zeros"),
+]
 
 
 def one_of(name: str, found: str, accepted: Sequence[str]) -> Check:

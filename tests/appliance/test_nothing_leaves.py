@@ -149,7 +149,7 @@ def gpu_mode(reason, **changes):
     def attack(case):
         mode = simulator().gpu_mode().model_copy(update=changes)
         case.server.answer = lambda challenge: case.server.evidence(challenge, gpu_mode=mode)
-        return reason, lambda: case.patch(appraisal, "verify_gpu_mode", lambda _: "")
+        return reason, lambda: case.patch(appraisal, "verify_gpu_mode", lambda *_: "")
 
     return attack
 

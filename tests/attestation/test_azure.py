@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keyturn.client.auditor import DEFAULT_AZURE
 from keyturn_attestation.errors import InvalidEvidence
 from keyturn_attestation.evidence import quote_nonce
 from keyturn_attestation.roots import vendor_roots
@@ -70,7 +71,7 @@ def test_vector(real):
     names = [*(f"cpu {name}" for name in names), "vtpm key", "vtpm quote", "cpu binding"]
     assert [(check.name, check.passed) for check in checks] == [(name, True) for name in names]
     assert claims.registers == {f"pcr{n}": real.pcrs[n].hex() for n in range(24)}
-    assert not failures(AzureRules(alias_check=False).check(claims))
+    assert not failures(DEFAULT_AZURE.check(claims))
     assert azure.snp_report(real.hcl_report) == real.hcl_report[32:1216]
 
 
@@ -145,9 +146,15 @@ def test_size_as_microsoft_documents_it(honest):
     assert not failures(verify(honest, hcl_report=report)[0])
 
 
+def test_a_floor_on_the_paravisor(honest):
+    claims = verify(honest)[1]
+    assert not failures(AzureRules(minimum_guest_svn=10).check(claims))
+    assert list(failures(AzureRules(minimum_guest_svn=11).check(claims))) == ["paravisor version"]
+
+
 def test_padding(honest):
-    assert not failures(verify(honest, hcl_report=honest.hcl_report.ljust(2900, b"\0"))[0])
-    assert "unsigned data" in refusal(honest, hcl_report=honest.hcl_report + b"\0\1\0")
+    assert azure.without_padding(honest.hcl_report.ljust(2900, b"\0")) == honest.hcl_report
+    assert "unsigned data" in refusal(honest, hcl_report=honest.hcl_report + b"\0")
     assert "larger than" in refusal(honest, hcl_report=honest.hcl_report + bytes(1 << 16))
 
 
@@ -213,7 +220,6 @@ def test_other_things_that_the_key_signed(honest, quote, reason):
 
 @pytest.mark.parametrize(("part", "step"), [("hcl_report", 17), ("quote", 2), ("signature", 16)])
 def test_damaged_part(real, part, step):
-    real = real.model_copy(update={"hcl_report": azure.without_padding(real.hcl_report)})
     assert not failures(verify_real(real)[0])
     for bad in damaged(getattr(real, part), step):
         checks, claims = verify_real(real, **{part: bad})

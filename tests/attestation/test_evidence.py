@@ -16,9 +16,11 @@ from keyturn.protocol.sealing import ReleaseKey
 from keyturn_attestation import merkle
 from keyturn_attestation.errors import InvalidEvidence
 from keyturn_attestation.evidence import answer, collect, gpu_nonce
+from keyturn_attestation.simulate import gpu
 from keyturn_attestation.simulate.pki import certificate, p384
 from keyturn_attestation.verify import appraisal
 from keyturn_attestation.verify.certificates import fingerprint, verify_chain
+from keyturn_attestation.verify.spdm import ENABLED, Field
 from tests.support.appliance import eventually, simulator
 from tests.support.impostor import evidence, hardware_with, statement
 
@@ -42,7 +44,7 @@ def test_honest_evidence_passes_every_check_and_yields_its_statement():
         [
             *("cpu report", "cpu certificate", "cpu revocation", "cpu binding"),
             *("gpu report", "gpu firmware id", "gpu binding", "gpu measurements"),
-            *("gpu mode", "gpu links"),
+            "gpu mode",
             *("driver rim", "vbios rim", "gpu revocation", "driver revocation", "vbios revocation"),
         ],
         True,
@@ -134,6 +136,23 @@ def test_a_gpu_in_another_mode_is_refused(flag):
     mode = good.model_copy(update={flag: not getattr(good, flag)}) if flag else None
     checks, _ = verify(evidence(gpu_mode=mode))
     assert [check.name for check in checks if check.passed is False] == ["gpu mode"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "refused"),
+    [
+        ({Field.FEATURE_FLAG: b"\1\0"}, []),
+        ({Field.FEATURE_FLAG: b"\2\0"}, ["gpu mode"]),
+        ({Field.FEATURE_FLAG: b"\3\0"}, ["gpu mode"]),
+        ({Field.PROTECTED_PCIE_STATUS: ENABLED}, ["gpu mode"]),
+    ],
+)
+def test_a_signed_mode_counts_whatever_the_driver_says(fields, refused):
+    def gpu_evidence(nonce):
+        report = gpu.report(simulator().gpu, nonce, fields=fields)
+        return [simulator().gpu_evidence(nonce)[0].model_copy(update={"report": report})]
+
+    assert failed(evidence(hardware=hardware_with(gpu_evidence=gpu_evidence))) == refused
 
 
 @pytest.mark.parametrize("is_authority", [True, False])

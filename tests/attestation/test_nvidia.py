@@ -63,13 +63,14 @@ def driver_tag(active=None, **options):
 
 def test_honest_evidence_passes_every_check():
     checks, claims = verify()
-    assert claims == GpuClaims(architecture="hopper", driver=gpu.DRIVER, vbios=gpu.VBIOS)
+    assert claims == GpuClaims(
+        architecture="hopper", driver=gpu.DRIVER, vbios=gpu.VBIOS, plain_links=False
+    )
     assert all(check.passed for check in checks)
     assert {check.name for check in checks} == REVOCATION | {
         "gpu report",
         "gpu firmware id",
         "gpu binding",
-        "gpu links",
         "driver rim",
         "vbios rim",
         "gpu measurements",
@@ -111,9 +112,6 @@ def test_an_unknown_architecture():
     [
         ({Field.FIRMWARE_ID: OTHER}, "gpu firmware id", f"found {OTHER.hex()}"),
         ({Field.FIRMWARE_ID: None}, "gpu firmware id", "found none"),
-        ({Field.PROTECTED_PCIE_STATUS: spdm.ENABLED}, "gpu links", "protected PCIe"),
-        ({Field.FEATURE_FLAG: b"\2\0"}, "gpu links", "protected PCIe"),
-        ({Field.FEATURE_FLAG: b"\3\0"}, "gpu links", "unknown mode 3"),
         ({Field.DRIVER_VERSION: b"580.95/../x\0"}, "gpu report", "driver version"),
         ({Field.DRIVER_VERSION: gpu.VBIOS.encode()}, "gpu report", "driver version"),
         ({Field.DRIVER_VERSION: None}, "gpu report", "driver version"),

@@ -21,6 +21,8 @@ def run(*command, **options):
 
 def check_demo(output):
     assert "Accepted" in output and output.endswith("Stopped cleanly.\n")
+    marks = re.findall(r"^(ok  |FAIL|--  )  (.{17})", output, re.MULTILINE)
+    assert {mark for mark, _ in marks} == {"ok  "} and ("ok  ", "release manifest ") in marks
     first, repeat, other = map(int, re.findall(r"(\d+) of \d+ prompt tokens", output))
     assert (first, other) == (0, 0) and repeat > 0
 
@@ -68,6 +70,7 @@ def test_an_install_outside_the_checkout_does_the_same_job(
         run(venv / "bin" / "keyturn", "operator", "init")
         light = "import keyturn.client.proxy, keyturn.client.agent; keyturn.http_client"
         roots = "from keyturn_attestation.roots import vendor_roots; vendor_roots()"
+        roots += "; import signxml, keyturn_attestation.verify.keyless as k; k._verifier(k.ROOT)"
         run(venv / "bin" / "python", "-c", f"{light}; {roots}", cwd=tmp_path)
 
         install(f"keyturn[appliance] @ {location}", "openai")

@@ -46,7 +46,8 @@ def test_the_hosts_acpi_is_the_tenants_to_accept():
 
 def test_the_floors_agree_and_the_simulator_meets_them():
     rules = load(text_of("snp")).snp
-    assert load(text_of("azure")).azure.minimum_tcb["genoa"] == rules.minimum_tcb["genoa"]
+    floor = rules.minimum_tcb["genoa"].model_copy(update={"mitigations": 0})
+    assert load(text_of("azure")).azure.minimum_tcb["genoa"] == floor
     chip = pki.Signer(key=pki.dump_key(pki.p384()), chain=[])
     claims = snp.parse_unverified(bytes(cpu.unsigned_report(chip, bytes(64))))
     assert [check for check in rules.check(claims) if not check.passed] == []

@@ -11,6 +11,7 @@ from keyturn.errors import InputError
 from keyturn_attestation.claims import Manifest
 from keyturn_attestation.simulate import cpu, release
 from keyturn_attestation.simulate.pki import dump_key, p384
+from keyturn_attestation.verify import snp
 from tests.support import azure
 from tests.support.appliance import simulator
 from tests.support.impostor import MODEL, OPERATOR, evidence, hardware_with
@@ -107,6 +108,24 @@ def test_bare_snp_needs_its_risk_named(reasons):
     assert "accept_host_acpi" in reason
 
 
+@pytest.mark.parametrize(("cpuid", "processor"), [("191102", "genoa-x"), ("19a002", "siena")])
+def test_a_floor_is_for_one_numbering_of_microcode(reasons, cpuid, processor):
+    def cpu_evidence(data):
+        report = cpu.unsigned_report(simulator().cpu, data)
+        report[snp.CPUID] = bytes.fromhex(cpuid)
+        signed = cpu.sign_report(simulator().cpu, report)
+        return simulator().cpu_evidence(data).model_copy(update={"report": signed})
+
+    other = evidence(hardware=hardware_with(cpu_evidence=cpu_evidence))
+    for_genoa = pinning(IMAGES["snp"]) + TABLES["snp"]
+    for_other = for_genoa.replace("genoa", processor)
+    assert reasons(other, for_other) == []
+    assert reasons(other, for_genoa) == [f"cpu firmware: expected genoa, found {processor}"]
+    assert reasons(made_on("snp"), for_other) == [
+        f"cpu firmware: expected {processor}, found genoa"
+    ]
+
+
 def test_tdx_needs_its_event_log(reasons):
     made = made_on("tdx")
     bare = made.model_copy(update={"cpu": made.cpu.model_copy(update={"event_log": None})})
@@ -164,6 +183,7 @@ def test_a_floor_on_the_driver(reasons):
         (pinning({"mrtd": "0" * 96}), "should also pin rtmr0"),
         (pinning(INTEL.registers | {"pcr4": "0" * 64}), "pcr4 does not go with mrtd"),
         (pinning(INTEL.registers) + "[tdx]", "tdx.minimum_evaluation: missing"),
+        (pinning(azure.IMAGE) + TABLES["azure"] + f'chip_ids = ["{"0" * 128}"]', "not all zeros"),
         (pinning({}), "should pin"),
         (pinning(INTEL.registers) + '[tdx]\nstatuses = ["Revoked"]', "statuses"),
         ('[releases]\nminimum_version = "1"', "identities or keys"),

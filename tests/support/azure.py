@@ -23,11 +23,11 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from keyturn_attestation.evidence import AzureEvidence, quote_nonce
 from keyturn_attestation.simulate import cpu
 from keyturn_attestation.verify import snp
-from keyturn_policies.azure import MICROSOFT_ID_KEYS
+from keyturn_policies.azure import CURRENT_ID_KEY
 
 PCRS = {n: hashlib.sha256(b"pcr %d" % n).digest() for n in range(24)}
 IMAGE = {f"pcr{n}": PCRS[n].hex() for n in (4, 9, 11, 12, 13)}
-ID_KEY = bytes.fromhex(MICROSOFT_ID_KEYS[0])
+ID_KEY = bytes.fromhex(CURRENT_ID_KEY)
 
 # Stated again, so that a wrong constant in the collector fails its tests.
 REPORT_INDEX, ATTESTATION_KEY, INDEX_SIZE = 0x01400001, 0x81000003, 2000  # swtpm stops at 2048
@@ -61,6 +61,7 @@ def hcl_report(chip, claims, *, id_key=ID_KEY, vmpl=0, hash_type=1, data_version
     digest = hashlib.new({1: "sha256", 2: "sha384", 3: "sha512"}[hash_type], claims).digest()
     report = cpu.unsigned_report(chip, digest.ljust(64, b"\0"))
     report[snp.ID_KEY], report[snp.VMPL] = id_key, struct.pack("<I", vmpl)
+    report[snp.GUEST_SVN] = struct.pack("<I", 10)
     if edit:
         edit(report)
     tail = (b"\x0f\0\0\0" if data_version == 2 else b"") + claims

@@ -17,6 +17,7 @@ from keyturn_attestation.evidence import MAX_OCSP_ANSWERS, GpuEvidence, SnpEvide
 from keyturn_attestation.roots import amd_authorities, vendor_roots
 from keyturn_attestation.verify import azure, nvidia, release, snp, tdx
 from keyturn_attestation.verify.certificates import MAX_CHAIN_LENGTH, read_certificates
+from keyturn_policies.azure import CURRENT_ID_KEY, FORMER_ID_KEY
 from keyturn_policies.hardware import AzureRules, HardwareRules, SnpRules, TdxRules
 
 Arguments = ParamSpec("Arguments")
@@ -24,7 +25,7 @@ Rules = TypeVar("Rules")
 
 # Looser than a tenant's defaults: an auditor's files may be old, and from anybody's machine.
 DEFAULT_SNP = SnpRules(signers=["vcek", "vlek"], alias_check=False)
-DEFAULT_AZURE = AzureRules(alias_check=False)
+DEFAULT_AZURE = AzureRules(id_keys=[CURRENT_ID_KEY, FORMER_ID_KEY], alias_check=False)
 
 
 class _Tables(HardwareRules):

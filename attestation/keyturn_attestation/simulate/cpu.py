@@ -11,7 +11,6 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from keyturn_attestation.simulate.pki import (
-    PrivateKey,
     Signer,
     dump_key,
     load_key,
@@ -30,7 +29,7 @@ def create() -> Signer:
     ark, ask = (rsa.generate_private_key(65537, 4096) for _ in range(2))
     key = p384()
     values = {name: bytes([2, 1, level]) for name, level in TCB.items()}
-    values["chip id"] = _chip_id(key)
+    values["chip id"] = hashlib.sha512(dump_key(key)).digest()
     extensions = [x509.UnrecognizedExtension(snp.EXTENSIONS[name], values[name]) for name in values]
     return Signer.issue({"ARK-Genoa": ark, "SEV-Genoa": ask, "SEV-VCEK": key}, extensions)
 
@@ -45,7 +44,7 @@ def unsigned_report(chip: Signer, report_data: bytes) -> bytearray:
     report[snp.REPORT_DATA] = report_data
     report[snp.MEASUREMENT] = MEASUREMENT
     report[snp.CPUID] = bytes([0x19, 0x11, 0x01])
-    report[snp.CHIP_ID] = _chip_id(load_key(chip.key))
+    report[snp.CHIP_ID] = hashlib.sha512(chip.key).digest()
     for start in snp.TCBS.values():
         for component, at in snp.TCB_LAYOUTS["genoa"].items():
             report[start + at] = TCB[component]
@@ -71,7 +70,3 @@ def crl(chip: Signer, issued: datetime, revoked: Collection[int] = ()) -> bytes:
     )
     signed = builder.sign(ark, hashes.SHA384(), rsa_padding=padding_for(ark))
     return signed.public_bytes(Encoding.DER)
-
-
-def _chip_id(key: PrivateKey) -> bytes:
-    return hashlib.sha512(dump_key(key)).digest()

@@ -7,7 +7,15 @@ from datetime import datetime
 from pydantic import ValidationError
 
 from keyturn_attestation import merkle
-from keyturn_attestation.claims import Check, Claims, CpuClaims, GpuMode, Roots, Statement
+from keyturn_attestation.claims import (
+    Check,
+    Claims,
+    CpuClaims,
+    GpuClaims,
+    GpuMode,
+    Roots,
+    Statement,
+)
 from keyturn_attestation.errors import InvalidEvidence, NotGiven
 from keyturn_attestation.evidence import (
     AzureEvidence,
@@ -48,7 +56,7 @@ def verify(evidence: Evidence, roots: Roots, at: datetime) -> tuple[list[Check],
     bound = all(check.passed for check in checks if check.name in BINDINGS)
     authentic = cpu and len(gpus) == len(evidence.gpus) and bound
     if cpu and authentic and (statement := checks.attempt("statement", _parse, evidence.statement)):
-        checks.check("gpu mode", verify_gpu_mode, statement.gpu_mode)
+        checks.check("gpu mode", verify_gpu_mode, statement.gpu_mode, gpus)
         claims = Claims(simulated=roots.simulated, statement=statement, cpu=cpu, gpus=gpus)
     if claims and roots.simulated and _from_version_1_simulator(evidence.cpu):
         return [_excused(check) for check in checks], claims
@@ -67,14 +75,15 @@ def verify_cpu(
             return azure.verify(evidence, quote_nonce(report_data), roots, at)
 
 
-def verify_gpu_mode(mode: GpuMode | None) -> str:
+def verify_gpu_mode(mode: GpuMode | None, gpus: Sequence[GpuClaims] = ()) -> str:
     if mode is None:
         raise NotGiven("the statement does not give the GPU's mode")
+    plain_links = mode.plain_links or any(gpu.plain_links for gpu in gpus)
     faults = {
         "expected confidential mode on, found it off": not mode.confidential,
         "expected developer tools off, found them on": mode.developer_tools,
         "expected the production environment, found another": not mode.production,
-        "expected encrypted links between GPUs, found protected PCIe mode": mode.plain_links,
+        "expected encrypted links between GPUs, found protected PCIe mode": plain_links,
     }
     if any(faults.values()):
         raise InvalidEvidence("; ".join(fault for fault in faults if faults[fault]))

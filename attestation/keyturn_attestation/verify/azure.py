@@ -112,7 +112,7 @@ def parse_unverified(hcl_report: bytes) -> HclReport:
     claims = reader.take(claims_size)
     expect("data size", data_size, reader.position - DATA_START)
     expect("size", size, reader.position, snp.SIZE)  # as OpenHCL writes it, and as documented
-    if any(hcl_report[reader.position :]):
+    if reader.remaining:
         raise InvalidEvidence("the HCL report has unsigned data after its claims")
     report_data = hashlib.new(algorithm, claims).digest().ljust(64, b"\0")
     return HclReport(report, claims, report_data)
@@ -140,7 +140,7 @@ def from_trustee(file: bytes) -> AzureEvidence:
             quote, decode = fields["quote"], _from_numbers
             report, vcek = _from_numbers(fields["report"]), str.encode(fields["vcek"])
         return AzureEvidence(
-            hcl_report=report,
+            hcl_report=report.rstrip(b"\0"),  # the file holds the whole of the TPM's index
             chain=snp.complete_chain(read_certificates(vcek), amd_authorities()),
             quote=decode(quote["message"]),
             signature=decode(quote["signature"]),

@@ -27,9 +27,7 @@ CHAIN_LENGTH = 5
 ARCHITECTURES: dict[str, Architecture] = {"GH": "hopper", "GB": "blackwell"}  # by chip name
 FIRST_DRIVER_WITH_FIRMWARE_ID = "550"
 NVDEC0_INDEX = 35
-PROTECTED_PCIE = (
-    2  # as a feature flag; 0 and 1 pass through one GPU, or several with encrypted links
-)
+ENCRYPTED_MODES = (0, 1)  # as feature flags: one GPU, or several with encrypted links
 
 # TCG DICE: Hopper's composite identity and Blackwell's TcbInfo. In both, the firmware id is the
 # first SHA-384 FWID, whose DER is the algorithm's OID and then a 48-byte OCTET STRING.
@@ -50,8 +48,6 @@ def verify(
     if _has_firmware_id(report, certified_id):
         checks.check("gpu firmware id", _verify_firmware_id, report, certified_id)
     checks.check("gpu binding", verify_binding, report.nonce, nonce)
-    if report.fields.keys() & {Field.PROTECTED_PCIE_STATUS, Field.FEATURE_FLAG}:
-        checks.check("gpu links", _verify_links, report)
 
     rims: dict[str, rim.Rim] = {}
     for kind, xml, version in (
@@ -98,7 +94,12 @@ def _verify_report(
     leaf = verify_chain(evidence.chain, roots.nvidia, at)[0]
     architecture = _architecture(evidence.chain)
     verify_report_signature(leaf, report.r, report.s, report.signed)
-    claims = GpuClaims(architecture=architecture, driver=report.driver, vbios=report.vbios)
+    claims = GpuClaims(
+        architecture=architecture,
+        driver=report.driver,
+        vbios=report.vbios,
+        plain_links=_has_plain_links(report),
+    )
     return report, claims, firmware_id(leaf)
 
 
@@ -131,16 +132,10 @@ def _verify_firmware_id(report: Report, certified: bytes | None) -> str:
     return "the signing key belongs to the firmware that is running"
 
 
-def _verify_links(report: Report) -> str:
+def _has_plain_links(report: Report) -> bool:
     status = report.fields.get(Field.PROTECTED_PCIE_STATUS, DISABLED)
-    flag = int.from_bytes(report.fields.get(Field.FEATURE_FLAG, b"")[:8], "little")
-    if status != DISABLED or flag == PROTECTED_PCIE:
-        raise InvalidEvidence(
-            "expected protected PCIe mode off, found it on: NVLink traffic is not encrypted"
-        )
-    if flag > PROTECTED_PCIE:
-        raise InvalidEvidence(f"expected pass-through (mode 0 or 1), found the unknown mode {flag}")
-    return "not in protected PCIe mode"
+    mode = int.from_bytes(report.fields.get(Field.FEATURE_FLAG, b"")[:8], "little")
+    return status != DISABLED or mode not in ENCRYPTED_MODES
 
 
 def _verify_rim(xml: bytes | None, version: str, roots: Roots, at: datetime) -> rim.Rim:

@@ -5,24 +5,23 @@ from datetime import datetime
 from typing import get_args
 
 from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import rsa
 
-from keyturn_attestation.claims import Product, Roots, SnpClaims
+from keyturn_attestation.claims import Processor, Product, Roots, SnpClaims
 from keyturn_attestation.errors import InvalidEvidence, NotGiven
 from keyturn_attestation.evidence import SnpEvidence
+from keyturn_attestation.verify import crl
 from keyturn_attestation.verify.certificates import (
     load,
-    moment,
     name_of,
     parsing,
     verify_chain,
-    verify_period,
     verify_report_signature,
 )
 from keyturn_attestation.verify.checklist import Checklist, verify_binding
 
 SIZE = 0x4A0
 VERSION = slice(0x00, 0x04)
+GUEST_SVN = slice(0x04, 0x08)
 POLICY = slice(0x08, 0x10)
 FAMILY_ID = slice(0x10, 0x20)
 IMAGE_ID = slice(0x20, 0x30)
@@ -83,7 +82,7 @@ def verify(
     claims, chain = signed
     checks.check("cpu report", lambda: f"SEV-SNP, signed by a {claims.product.title()} chip")
     checks.check("cpu certificate", _verify_extensions, chain, claims)
-    checks.check("cpu revocation", verify_crl, evidence.crl, chain, at)
+    checks.check("cpu revocation", _verify_revocation, evidence.crl, chain, at)
     checks.check("cpu binding", verify_binding, evidence.report[REPORT_DATA], report_data)
     return checks, claims
 
@@ -107,6 +106,8 @@ def parse_unverified(report: bytes, product: Product | None = None) -> SnpClaims
     return SnpClaims(
         version=version,
         product=product,
+        processor=_processor(product, *report[CPUID][1:]),
+        guest_svn=number(GUEST_SVN),
         signer="vlek" if signer else "vcek",
         measurement=report[MEASUREMENT].hex(),
         report_data=report[REPORT_DATA].hex(),
@@ -148,22 +149,12 @@ def complete_chain(chain: Sequence[bytes], authorities: Sequence[bytes]) -> list
     return longer
 
 
-def verify_crl(der: bytes | None, chain: Sequence[x509.Certificate], at: datetime) -> str:
+def _verify_revocation(der: bytes | None, chain: Sequence[x509.Certificate], at: datetime) -> str:
     """The ARK's list names revoked ASKs and ASVKs. A floor on the TCB rules out old VCEKs."""
     if der is None:
         raise NotGiven("AMD's CRL was not given")
     *_, intermediate, root = chain
-    with parsing("AMD's CRL"):
-        crl, key = x509.load_der_x509_crl(der), root.public_key()
-        if not der.endswith(b"\0" + crl.signature):  # cryptography ignores its count of unused bits
-            raise InvalidEvidence("AMD's CRL is malformed")
-        if not (isinstance(key, rsa.RSAPublicKey) and crl.is_signature_valid(key)):
-            raise InvalidEvidence(f"the CRL is not signed by {name_of(root)!r}")
-        verify_period("AMD's CRL", crl.last_update_utc, crl.next_update_utc, at)
-        entry = crl.get_revoked_certificate_by_serial_number(intermediate.serial_number)
-        if entry is not None:
-            since = moment(entry.revocation_date_utc)
-            raise InvalidEvidence(f"{name_of(intermediate)!r} was revoked at {since}")
+    crl.verify(der, root, [intermediate], at)
     return f"{name_of(intermediate)!r} is not revoked"
 
 
@@ -177,6 +168,19 @@ def _verify_report(
     r, s = (int.from_bytes(report[field], "little") for field in (SIGNATURE_R, SIGNATURE_S))
     verify_report_signature(chain[0], r, s, report[SIGNED])
     return claims, chain
+
+
+def _processor(product: Product, model: int, stepping: int) -> Processor:
+    match product, model, stepping:
+        case "milan", 0x01, 2:
+            return "milan-x"
+        case "genoa", 0x11, 2:
+            return "genoa-x"
+        case "genoa", _, _ if model >= 0xA0:
+            return "siena"
+        case "turin", _, _ if model >= 0x10:
+            return "turin-dense"
+    return product
 
 
 def _product_under(root: x509.Certificate) -> Product | None:

@@ -7,7 +7,7 @@ and certificates and collateral that are already known to be Intel's.
 
 import re
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import dcap_qvl  # type: ignore[import-untyped]
@@ -23,10 +23,9 @@ from pydantic.alias_generators import to_camel
 from keyturn_attestation.claims import Roots, TdxClaims
 from keyturn_attestation.errors import InvalidEvidence
 from keyturn_attestation.evidence import TdxEvidence
-from keyturn_attestation.verify import event_log
+from keyturn_attestation.verify import crl, event_log
 from keyturn_attestation.verify.certificates import (
     load,
-    moment,
     name_of,
     parsing,
     read_certificates,
@@ -252,8 +251,8 @@ def _verify_collateral(
     )
     pck, authority, root = pck_chain
     _expect("the CRL of", repr(name_of(authority)), repr(name_of(crl_chain[0])))
-    _verify_crl(given.root_ca_crl, root, [authority, tcb_chain[0], identity_chain[0]], at)
-    _verify_crl(given.pck_crl, authority, [pck], at)
+    crl.verify(given.root_ca_crl, root, [authority, tcb_chain[0], identity_chain[0]], at)
+    crl.verify(given.pck_crl, authority, [pck], at)
     # Built anew, without any pck_certificate_chain, which dcap-qvl would prefer to the quote's.
     checked = dcap_qvl.QuoteCollateralV3(
         pck_crl_issuer_chain=_pem(crl_chain),
@@ -293,24 +292,6 @@ def _verify_signed(
         document = model.model_validate_json(text)
     verify_period(subject, document.issue_date, document.next_update, at)
     return document
-
-
-def _verify_crl(
-    der: bytes, issuer: x509.Certificate, subjects: Sequence[x509.Certificate], at: datetime
-) -> None:
-    name = f"the CRL of {name_of(issuer)!r}"
-    with parsing(name):
-        crl = x509.load_der_x509_crl(der)
-        if not crl.is_signature_valid(_key(issuer)) or crl.issuer != issuer.subject:
-            raise InvalidEvidence(f"the CRL is not signed by {name_of(issuer)!r}")
-        # For dcap-qvl, a CRL has expired already in the second of its next update.
-        end = crl.next_update_utc and crl.next_update_utc - timedelta(seconds=1)
-        verify_period(name, crl.last_update_utc, end, at)
-        for subject in subjects:
-            entry = crl.get_revoked_certificate_by_serial_number(subject.serial_number)
-            if entry is not None:
-                since = moment(entry.revocation_date_utc)
-                raise InvalidEvidence(f"{name_of(subject)!r} was revoked at {since}")
 
 
 def _explain(
