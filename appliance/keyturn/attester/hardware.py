@@ -1,12 +1,38 @@
-"""What this machine lacks to produce real evidence, judged from local devices alone."""
+"""`keyturn serve` on real hardware."""
 
-from pathlib import Path
+import logging
+
+from keyturn.errors import KeyturnError
+from keyturn.files import home
+from keyturn.settings import Settings
+from keyturn_attestation import roots
+from keyturn_attestation.collect.collateral import Collateral
+from keyturn_attestation.collect.devices import KINDS, Devices, survey
+from keyturn_attestation.collect.machine import Machine
+from keyturn_attestation.collect.sources import CollateralSettings
+from keyturn_attestation.evidence import Hardware
+
+log = logging.getLogger("keyturn")
 
 
-def obstacles(devices: Path = Path("/dev")) -> list[str]:
-    missing = []
-    if not any((devices / name).exists() for name in ("sev-guest", "tdx_guest")):
-        missing.append("this is no confidential VM (it has no /dev/sev-guest or /dev/tdx_guest)")
-    if not (devices / "nvidiactl").exists():
-        missing.append("it has no NVIDIA GPU (no /dev/nvidiactl)")
-    return missing or ["this release cannot collect evidence from real hardware"]
+def obstacles() -> list[str]:
+    """What keeps this machine from giving reports, judged from local devices alone.
+
+    Developer tools are no obstacle: `start` refuses them, and also makes the GPU not ready.
+    """
+    checks, devices = survey()
+    return [] if devices else [check.detail for check in checks if check.passed is False]
+
+
+def start(settings: Settings) -> Hardware:
+    _, devices = survey()
+    if devices is None:
+        raise KeyturnError(", and ".join(obstacles()))
+    real = machine(devices, settings.collateral)
+    real.start()
+    log.info("verified this machine (%s), and its GPUs are ready", KINDS[devices.platform])
+    return real
+
+
+def machine(devices: Devices, settings: CollateralSettings) -> Machine:
+    return Machine(devices, Collateral(settings, home() / "collateral", roots.vendor_roots()))

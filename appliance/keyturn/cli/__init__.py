@@ -4,16 +4,19 @@ import sys
 
 import typer
 
-from keyturn.cli import audit, evidence, operator, proxy, serve, tenant, verify
+from keyturn.cli import audit, doctor, evidence, operator, policy, proxy, serve, tenant, verify
 from keyturn.cli.common import group, show_error
 from keyturn.errors import KeyturnError
 
 app = group("One language model for many tenants, each cache under its own key.")
 app.command()(serve.serve)
+app.command()(doctor.doctor)
+app.command()(doctor.collateral)
 app.command()(verify.verify)
 app.command()(proxy.proxy)
 app.add_typer(operator.app, name="operator")
 app.add_typer(tenant.app, name="tenant")
+app.add_typer(policy.app, name="policy")
 app.add_typer(evidence.app, name="evidence")
 app.add_typer(audit.app, name="audit")
 
