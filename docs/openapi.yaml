@@ -1,7 +1,7 @@
 openapi: 3.1.0
 info:
   title: keyturn
-  version: 0.2.0
+  version: 0.3.0
   description: >-
     Served over TLS 1.3 with a self-signed certificate that the evidence vouches for. Verify the
     evidence, and pin that certificate, before calling any route that takes a token or a visit.
@@ -142,25 +142,73 @@ components:
   schemas:
     Bytes: {type: string, contentEncoding: base64url}
     Bytes32: {type: string, contentEncoding: base64url, pattern: "^[A-Za-z0-9_-]{43}=?$"}
-    SignedReport:
+    OptionalBytes: {type: [string, "null"], contentEncoding: base64url}
+    Chain:
+      description: DER certificates, leaf first.
+      type: array
+      maxItems: 8
+      items: {$ref: "#/components/schemas/Bytes"}
+    SnpEvidence:
       type: object
-      required: [report, chain]
+      required: [platform, report, chain, crl]
+      properties:
+        platform: {const: snp}
+        report: {$ref: "#/components/schemas/Bytes"}
+        chain: {$ref: "#/components/schemas/Chain"}
+        crl: {$ref: "#/components/schemas/OptionalBytes"}
+    TdxEvidence:
+      type: object
+      required: [platform, quote, collateral, event_log]
+      properties:
+        platform: {const: tdx}
+        quote: {$ref: "#/components/schemas/Bytes"}
+        collateral: {description: As dcap-qvl reads it., type: string, contentMediaType: application/json}
+        event_log: {$ref: "#/components/schemas/OptionalBytes"}
+    AzureEvidence:
+      type: object
+      required: [platform, hcl_report, chain, crl, quote, signature, pcrs]
+      properties:
+        platform: {const: azure}
+        hcl_report: {$ref: "#/components/schemas/Bytes"}
+        chain: {$ref: "#/components/schemas/Chain"}
+        crl: {$ref: "#/components/schemas/OptionalBytes"}
+        quote: {$ref: "#/components/schemas/Bytes"}
+        signature: {$ref: "#/components/schemas/Bytes"}
+        pcrs: {type: array, maxItems: 24, items: {$ref: "#/components/schemas/Bytes32"}}
+    GpuEvidence:
+      type: object
+      required: [report, chain, driver_rim, vbios_rim, ocsp]
       properties:
         report: {$ref: "#/components/schemas/Bytes"}
-        chain:
-          description: DER certificates, leaf first.
-          type: array
-          items: {$ref: "#/components/schemas/Bytes"}
+        chain: {$ref: "#/components/schemas/Chain"}
+        driver_rim: {$ref: "#/components/schemas/OptionalBytes"}
+        vbios_rim: {$ref: "#/components/schemas/OptionalBytes"}
+        ocsp: {type: array, maxItems: 24, items: {$ref: "#/components/schemas/Bytes"}}
     Evidence:
       type: object
-      required: [version, challenge, path, statement, nvidia, snp]
+      required: [version, challenge, path, statement, cpu, gpus]
       properties:
-        version: {const: 1}
+        version: {const: 2}
         challenge: {$ref: "#/components/schemas/Bytes32"}
         path:
           description: The challenge's Merkle path.
           type: array
           items: {$ref: "#/components/schemas/Bytes32"}
         statement: {type: string, contentMediaType: application/json}
-        nvidia: {$ref: "#/components/schemas/SignedReport"}
-        snp: {$ref: "#/components/schemas/SignedReport"}
+        cpu:
+          oneOf:
+            - $ref: "#/components/schemas/SnpEvidence"
+            - $ref: "#/components/schemas/TdxEvidence"
+            - $ref: "#/components/schemas/AzureEvidence"
+        gpus:
+          type: array
+          minItems: 1
+          maxItems: 8
+          items: {$ref: "#/components/schemas/GpuEvidence"}
+        release:
+          description: The image's release manifest, and its Sigstore bundle.
+          type: [object, "null"]
+          required: [manifest, bundle]
+          properties:
+            manifest: {$ref: "#/components/schemas/Bytes"}
+            bundle: {$ref: "#/components/schemas/Bytes"}

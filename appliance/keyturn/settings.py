@@ -83,4 +83,7 @@ port = {defaults.port}
 # max_sequences = {defaults.engine.max_sequences}
 # max_batch_tokens = {defaults.engine.max_batch_tokens}
 # cache_mib = {defaults.engine.cache_mib}
+
+# [collateral]
+# folder = "vendors"  # instead of asking AMD, Intel and NVIDIA
 """

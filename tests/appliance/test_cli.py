@@ -32,14 +32,12 @@ def test_tenants_names_complete(appliance, token):
     assert appliance.tenants.run(_KEYTURN_COMPLETE="complete_bash", **words).stdout == "regular\n"
 
 
-def test_serve_needs_hardware_or_simulate(machine, tmp_path):
+def test_serve_needs_hardware_or_simulate(machine):
+    if not obstacles():
+        pytest.skip("this machine has the hardware, and would contact its vendors")
     machine.run("operator", "init")
     refusal = machine.run("serve", status=1).stderr
     assert "refusing to serve" in refusal and obstacles()[0] in refusal and "--simulate" in refusal
-    assert len(obstacles(tmp_path)) == 2
-    for device in ("sev-guest", "nvidiactl"):
-        (tmp_path / device).touch()
-    assert obstacles(tmp_path) == ["this release cannot collect evidence from real hardware"]
 
 
 def test_init_overwrites_nothing(machine):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from keyturn_attestation.errors import InvalidEvidence
 from keyturn_attestation.evidence import TdxEvidence
 from keyturn_attestation.roots import vendor_roots
-from keyturn_attestation.verify import event_log, tdx
+from keyturn_attestation.verify import event_log, pcs, tdx
 from keyturn_policies.hardware import TdxRules
 from tests.support.intel import (
     FMSPC,
@@ -363,7 +363,7 @@ def test_a_chain_may_end_its_lines_in_other_ways(chain):
     ("part", "filler", "limit"),
     [
         ("quote", b"\0", tdx.MAX_QUOTE_BYTES),
-        ("collateral", " ", tdx.MAX_COLLATERAL_BYTES),
+        ("collateral", " ", pcs.MAX_COLLATERAL_BYTES),
         ("event_log", b"\xff", event_log.MAX_LOG_BYTES),
     ],
 )

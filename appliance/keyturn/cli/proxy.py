@@ -20,4 +20,4 @@ def proxy(
     from keyturn.client.keeper import Keeper
 
     logs.start("proxy")
-    proxy.serve(url, policy, keep_evidence and Keeper(keep_evidence), host, port)
+    proxy.serve(url, policy, Keeper(keep_evidence) if keep_evidence else None, host, port)

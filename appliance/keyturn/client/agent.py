@@ -27,7 +27,8 @@ def run(tenants: list[Tenant], evidence_folder: Path | None) -> None:
         load_policy(tenant.policy or remembered)
         if not os.access(tenant.store.path.resolve().parent, os.W_OK):
             raise InputError(f"{tenant.store.path} is read-only, but must keep the newest record")
-        tenant.keeper = evidence_folder and Keeper(evidence_folder / tenant.store.name)
+        if evidence_folder:
+            tenant.keeper = Keeper(evidence_folder / tenant.store.name)
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())

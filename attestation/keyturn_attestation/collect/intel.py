@@ -17,7 +17,7 @@ from keyturn_attestation.collect.services import Request
 from keyturn_attestation.collect.store import Item, Period, Store, crl_period
 from keyturn_attestation.errors import InvalidEvidence
 from keyturn_attestation.evidence import TdxEvidence
-from keyturn_attestation.verify import tdx
+from keyturn_attestation.verify import pcs, tdx
 from keyturn_attestation.verify.certificates import (
     load,
     name_of,
@@ -80,14 +80,14 @@ class Platform:
         fields = {name: text for part in parts for name, text in json.loads(part).items()}
         for name in fields:
             if name.endswith("_issuer_chain"):  # tenants allow nothing between certificates
-                fields[name] = tdx._pem(list(map(load, read_certificates(fields[name].encode()))))
+                fields[name] = pcs.to_pem(list(map(load, read_certificates(fields[name].encode()))))
         return {"collateral": json.dumps(fields | {"root_ca_crl": root_crl.hex()})}
 
     def _verify_document(self, field: str, roots: Roots, stored: bytes, at: datetime) -> Period:
         with parsing("Intel's document"):
             chain, (text, signature) = _open(stored, roots, at, field, f"{field}_signature")
-            issued = tdx._verify_signed(
-                "Intel's document", tdx._Issued, text, bytes.fromhex(signature), chain, at
+            issued = pcs.verify_signed(
+                "Intel's document", pcs.Issued, text, bytes.fromhex(signature), chain, at
             )
             found = issued.id, json.loads(text).get("fmspc", self._fmspc).lower()
         if found != (expected := (DOCUMENTS[field][2], self._fmspc)):

@@ -31,7 +31,7 @@ class Signer(Document):
     ) -> Self:
         """A chain with these names and keys, root first. The extensions are the leaf's."""
         chain: list[bytes] = []
-        issuer, leaf = next(iter(keys)), next(reversed(keys))
+        issuer, *_, leaf = keys
         for name, key in keys.items():
             extras = extensions if name == leaf else ()
             chain.insert(0, certificate(name, key, issuer, keys[issuer], name != leaf, extras))

@@ -41,6 +41,11 @@ class Checklist(list[Check]):
         return None
 
 
+def expect(subject: str, expected: object, found: object) -> None:
+    if found != expected:
+        raise InvalidEvidence(f"expected {subject} {expected}, found {found}")
+
+
 def verify_binding(found: bytes, expected: bytes | None) -> str:
     """For a nonce or report data. `expected` must be the verifier's own, never the evidence's."""
     if expected is None:

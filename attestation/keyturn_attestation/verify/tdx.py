@@ -1,4 +1,4 @@
-"""Intel TDX quotes, versions 4 and 5, and the collateral from Intel's PCS.
+"""Intel TDX quotes, versions 4 and 5.
 
 dcap-qvl checks the quote's signatures, the quoting enclave, the TDX module, the TD's attributes
 and the TCB level. A panic in it ends the process, so it gets only a quote whose framing is exact,
@@ -8,35 +8,26 @@ and certificates and collateral that are already known to be Intel's.
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import dcap_qvl  # type: ignore[import-untyped]
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 from cryptography.hazmat.primitives.serialization import Encoding
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
-from pydantic.alias_generators import to_camel
 
 from keyturn_attestation.claims import Roots, TdxClaims
 from keyturn_attestation.errors import InvalidEvidence
 from keyturn_attestation.evidence import TdxEvidence
-from keyturn_attestation.verify import crl, event_log
+from keyturn_attestation.verify import event_log, pcs
 from keyturn_attestation.verify.certificates import (
     load,
     name_of,
     parsing,
-    read_certificates,
     verify_chain,
-    verify_period,
 )
-from keyturn_attestation.verify.checklist import Checklist, verify_binding
+from keyturn_attestation.verify.checklist import Checklist, expect, verify_binding
 from keyturn_attestation.verify.reader import Reader
 
 MAX_QUOTE_BYTES = 64 << 10  # with its padding
-MAX_COLLATERAL_BYTES = 512 << 10
 
 ECDSA_P256 = 2
 TDX = 0x81
@@ -83,41 +74,6 @@ class _Quote(NamedTuple):
         return int.from_bytes(self.body[ATTRIBUTES], "little")
 
 
-class _IntelJson(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, defer_build=True)
-
-
-class _Component(_IntelJson):
-    svn: int
-
-
-class _Tcb(_IntelJson):
-    sgxtcbcomponents: list[_Component]
-    tdxtcbcomponents: list[_Component] = []
-    pcesvn: int
-
-
-class _Level(_IntelJson):
-    tcb: _Tcb
-
-
-class _Issued(_IntelJson):
-    id: str
-    issue_date: AwareDatetime
-    next_update: AwareDatetime
-    tcb_evaluation_data_number: int
-
-
-class _TcbInfo(_Issued):
-    fmspc: str
-    pce_id: str
-    tcb_type: int
-    tcb_levels: Annotated[list[_Level], Field(min_length=1)]
-
-
-Issued = TypeVar("Issued", bound=_Issued)
-
-
 def verify(
     evidence: TdxEvidence, report_data: bytes | None, roots: Roots, at: datetime
 ) -> tuple[Checklist, TdxClaims | None]:
@@ -153,7 +109,7 @@ def _parse(padded: bytes) -> _Quote:
             f"expected a TDX quote (TEE type {TDX:#x}) of version 4 or 5, "
             f"found TEE type {tee:#x} and version {version}"
         )
-    _expect("attestation key type", ECDSA_P256, key_type)
+    expect("attestation key type", ECDSA_P256, key_type)
     reader.take(40)
     if version == 4:
         body = reader.take(BODY_SIZES[2])
@@ -161,7 +117,7 @@ def _parse(padded: bytes) -> _Quote:
         if (body_type := reader.number(2)) not in BODY_SIZES:
             raise InvalidEvidence(f"expected a TD's body, of type 2 to 4, found type {body_type}")
         body = reader.sized(4)
-        _expect("body size", BODY_SIZES[body_type], len(body))
+        expect("body size", BODY_SIZES[body_type], len(body))
     signatures = reader.nested(4)
     if any(padded[reader.position :]):
         raise InvalidEvidence("the quote has unsigned data after its end")
@@ -169,28 +125,16 @@ def _parse(padded: bytes) -> _Quote:
     enclave = _certification(signatures, QE_REPORT)
     enclave.take(QE_REPORT_SIZE + P256_PAIR_SIZE)
     enclave.sized(2)
-    chain = _read_chain(_certification(enclave, PCK_CHAIN).data)
+    chain = pcs.read_chain(_certification(enclave, PCK_CHAIN).data)
     return _Quote(padded[: reader.position], version, body, chain)
 
 
 def _certification(outer: Reader, kind: int) -> Reader:
-    _expect("certification data type", kind, outer.number(2))
+    expect("certification data type", kind, outer.number(2))
     inner = outer.nested(4)
     if outer.remaining:
         raise InvalidEvidence("the quote has unsigned data after its certification data")
     return inner
-
-
-def _read_chain(pem: bytes) -> list[bytes]:
-    """PEM and nothing else, since dcap-qvl reads blocks that cryptography passes over."""
-
-    def unwrapped(text: bytes) -> bytes:
-        return text.removesuffix(b"\0").replace(b"\r\n", b"").replace(b"\n", b"")
-
-    chain = read_certificates(pem)
-    if unwrapped(pem) != unwrapped(_pem([load(der) for der in chain]).encode()):
-        raise InvalidEvidence("a chain has unsigned data among its certificates")
-    return chain
 
 
 def _verify_quote(evidence: TdxEvidence, roots: Roots, at: datetime) -> TdxClaims:
@@ -198,12 +142,12 @@ def _verify_quote(evidence: TdxEvidence, roots: Roots, at: datetime) -> TdxClaim
     chain = verify_chain(quote.chain, roots.intel, at)
     _authority(chain)
     pck = _pck_extension(chain[0])
-    collateral, tcb_info, identity = _verify_collateral(evidence.collateral, chain, roots, at)
-    _expect("TCB info for", "TDX", tcb_info.id)
-    _expect("TCB info for FMSPC", pck.fmspc.hex(), tcb_info.fmspc.lower())
-    _expect("TCB info for PCE id", pck.pce_id.hex(), tcb_info.pce_id.lower())
-    _expect("TCB type", 0, tcb_info.tcb_type)  # any other would be compared in another way
-    _expect("the identity of", "TD_QE", identity.id)
+    collateral, tcb_info, identity = pcs.verify(evidence.collateral, chain, roots, at)
+    expect("TCB info for", "TDX", tcb_info.id)
+    expect("TCB info for FMSPC", pck.fmspc.hex(), tcb_info.fmspc.lower())
+    expect("TCB info for PCE id", pck.pce_id.hex(), tcb_info.pce_id.lower())
+    expect("TCB type", 0, tcb_info.tcb_type)  # any other would be compared in another way
+    expect("the identity of", "TD_QE", identity.id)
     # dcap-qvl allows for no clock skew.
     latest = max(at, tcb_info.issue_date, identity.issue_date, chain[0].not_valid_before_utc)
     try:
@@ -223,79 +167,8 @@ def _verify_quote(evidence: TdxEvidence, roots: Roots, at: datetime) -> TdxClaim
     )
 
 
-def _verify_collateral(
-    text: str, pck_chain: Sequence[x509.Certificate], roots: Roots, at: datetime
-) -> tuple[dcap_qvl.QuoteCollateralV3, _TcbInfo, _Issued]:
-    if len(text) > MAX_COLLATERAL_BYTES:
-        raise InvalidEvidence(f"the collateral is larger than {MAX_COLLATERAL_BYTES >> 10} KiB")
-    with parsing("Intel's collateral"):
-        given = dcap_qvl.QuoteCollateralV3.from_json(text)
-    tcb_chain, identity_chain, crl_chain = (
-        verify_chain(_read_chain(pem.encode()), roots.intel, at)
-        for pem in (
-            given.tcb_info_issuer_chain,
-            given.qe_identity_issuer_chain,
-            given.pck_crl_issuer_chain,
-        )
-    )
-    tcb_info = _verify_signed(
-        "Intel's TCB info", _TcbInfo, given.tcb_info, given.tcb_info_signature, tcb_chain, at
-    )
-    identity = _verify_signed(
-        "Intel's QE identity",
-        _Issued,
-        given.qe_identity,
-        given.qe_identity_signature,
-        identity_chain,
-        at,
-    )
-    pck, authority, root = pck_chain
-    _expect("the CRL of", repr(name_of(authority)), repr(name_of(crl_chain[0])))
-    crl.verify(given.root_ca_crl, root, [authority, tcb_chain[0], identity_chain[0]], at)
-    crl.verify(given.pck_crl, authority, [pck], at)
-    # Built anew, without any pck_certificate_chain, which dcap-qvl would prefer to the quote's.
-    checked = dcap_qvl.QuoteCollateralV3(
-        pck_crl_issuer_chain=_pem(crl_chain),
-        root_ca_crl=given.root_ca_crl,
-        pck_crl=given.pck_crl,
-        tcb_info_issuer_chain=_pem(tcb_chain),
-        tcb_info=given.tcb_info,
-        tcb_info_signature=given.tcb_info_signature,
-        qe_identity_issuer_chain=_pem(identity_chain),
-        qe_identity=given.qe_identity,
-        qe_identity_signature=given.qe_identity_signature,
-    )
-    return checked, tcb_info, identity
-
-
-def _verify_signed(
-    subject: str,
-    model: type[Issued],
-    text: str,
-    signature: bytes,
-    chain: Sequence[x509.Certificate],
-    at: datetime,
-) -> Issued:
-    """dcap-qvl takes any leaf for the signer, so one leaked PCK key could rate its own firmware."""
-    signer = name_of(chain[0])
-    if len(chain) != 2 or not signer.endswith("SGX TCB Signing"):
-        raise InvalidEvidence(f"{subject}: expected the root's TCB signing key, found {signer!r}")
-    r, s = (int.from_bytes(half, "big") for half in (signature[:32], signature[32:]))
-    with parsing(subject):
-        try:
-            if len(signature) != P256_PAIR_SIZE:
-                raise InvalidSignature
-            algorithm = ec.ECDSA(hashes.SHA256())
-            _key(chain[0]).verify(encode_dss_signature(r, s), text.encode(), algorithm)
-        except InvalidSignature:
-            raise InvalidEvidence(f"{subject} is not signed by {signer!r}") from None
-        document = model.model_validate_json(text)
-    verify_period(subject, document.issue_date, document.next_update, at)
-    return document
-
-
 def _explain(
-    error: ValueError, quote: _Quote, pck: dcap_qvl.PckExtension, tcb_info: _TcbInfo
+    error: ValueError, quote: _Quote, pck: dcap_qvl.PckExtension, tcb_info: pcs.TcbInfo
 ) -> str:
     """dcap-qvl gives lines of causes, and a backtrace if RUST_BACKTRACE is set."""
     text = str(error).removeprefix("Verification failed: ").partition("Stack backtrace:")[0]
@@ -343,18 +216,3 @@ def _authority(chain: Sequence[x509.Certificate]) -> PckAuthority:
 def _pck_extension(certificate: x509.Certificate) -> dcap_qvl.PckExtension:
     with parsing("the PCK certificate"):
         return dcap_qvl.parse_pck_extension_from_pem(certificate.public_bytes(Encoding.PEM))
-
-
-def _key(certificate: x509.Certificate) -> ec.EllipticCurvePublicKey:
-    if not isinstance(key := certificate.public_key(), ec.EllipticCurvePublicKey):
-        raise InvalidEvidence(f"{name_of(certificate)!r} has no ECDSA key")
-    return key
-
-
-def _pem(chain: Sequence[x509.Certificate]) -> str:
-    return "".join(certificate.public_bytes(Encoding.PEM).decode() for certificate in chain)
-
-
-def _expect(subject: str, expected: object, found: object) -> None:
-    if found != expected:
-        raise InvalidEvidence(f"expected {subject} {expected}, found {found}")
