@@ -56,7 +56,7 @@ def simulated(appliance):
         evidence = AnyEvidence.model_validate_json(saved).current
         assert verify_saved(evidence, policy, datetime.now(UTC)).accepted
 
-    return {"offline": offline, "over_tls": lambda: attest(appliance.url, policy)}
+    return {"offline": offline, "over_tls": lambda: attest(appliance.url, lambda: policy)}
 
 
 def recorded():

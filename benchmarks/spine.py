@@ -17,7 +17,7 @@ from benchmarks.timing import medians_ms, report
 from keyturn.client.http import pinned_context
 from keyturn.client.keyfile import KeyFile
 from keyturn.client.tenant import Tenant
-from keyturn.client.verification import attest, load_policy
+from keyturn.client.verification import attest, read_once
 from keyturn.files import read_json
 from keyturn.protocol.record import record_digest
 from keyturn.protocol.visit import RECORD_HEADER, TENANT_HEADER, USER_HEADER
@@ -46,7 +46,7 @@ def commands(appliance):
 
 def requests(appliance, token):
     key_file = read_json(appliance.tenants.path / "tenants" / "acme.key", KeyFile)
-    certificate = attest(appliance.url, load_policy(appliance.policy)).statement.tls_certificate
+    certificate = attest(appliance.url, read_once(appliance.policy)).statement.tls_certificate
     engine, port = Runtime(next(appliance.temporary.iterdir())).engine, free_port()
     place = "--url", appliance.url, "--policy", appliance.policy
     appliance.tenants.spawn("proxy", *place, "--port", port, log=appliance.folder / "proxy.log")
@@ -103,7 +103,7 @@ def main():
         with closing(Appliance(folder, placeholder_model(folder / "m"), ["stub_engine"])) as made:
             token = made.start().onboard("acme")
             os.environ["KEYTURN_HOME"] = str(made.tenants.path)
-            policy = load_policy(made.policy)
+            policy = read_once(made.policy)
             warm = {"verify": lambda: attest(made.url, policy), "release": Tenant("acme").release}
             results = {
                 "command_ms": commands(made),

@@ -94,7 +94,11 @@ def stale_statement() -> ApiError:
 
 def problems(error: "ValidationError") -> list[tuple[str, str]]:
     """Each fault's place and cause, never its value."""
-    causes = {"extra_forbidden": "unknown key", "missing": "missing"}
+    causes = {
+        "extra_forbidden": "unknown key",
+        "missing": "missing",
+        "union_tag_invalid": "of an unknown version or kind",
+    }
     return [
         (
             ".".join(str(step)[:80] for step in fault["loc"]),

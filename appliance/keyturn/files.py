@@ -15,13 +15,18 @@ from keyturn.errors import InputError, explain
 from keyturn_attestation.evidence import SignedManifest
 
 MAX_FILE_BYTES = 4 << 20
+MAX_SQUARED_DOTS = 1_000_000
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
+def expand(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for an unknown user
+
+
 def home() -> Path:
     chosen = os.environ.get("KEYTURN_HOME")
-    return Path(chosen).expanduser().absolute() if chosen else user_config_path("keyturn")
+    return expand(chosen).absolute() if chosen else user_config_path("keyturn")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -47,14 +52,18 @@ def read_toml(path: Path, model: type[Model]) -> Model:
 
 
 def parse_toml(text: str, model: type[Model], path: Path) -> Model:
+    # tomllib's time and memory grow with the square of a dotted key's length.
+    lines = (line for line in text.split("\n") if not line.lstrip().startswith("#"))
+    if sum(line.count(".") ** 2 for line in lines) > MAX_SQUARED_DOTS:
+        raise InputError(f"{path} is nested too deeply")
     try:
         return model.model_validate(tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from None
+    except ValueError as error:  # TOMLDecodeError, or a number of thousands of digits
+        raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
 def read_json(path: Path, model: type[Model]) -> Model:

@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from keyturn.errors import InputError, KeyturnError
+from keyturn.files import expand
 from keyturn.settings import is_path
 
 HUB_FILES = ["*.safetensors", "*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -13,7 +14,7 @@ HUB_FILES = ["*.safetensors", "*.json", "*.jinja", "merges.txt", "tokenizer.mode
 
 def link_model(model: str, base: Path, target: Path, revision: str | None = None) -> None:
     """`model` is a hub name, or a folder that may be relative to `base`."""
-    folder = base / Path(model).expanduser()
+    folder = base / expand(model)
     if folder.is_dir():
         target.symlink_to(folder.resolve())
     elif is_path(model):

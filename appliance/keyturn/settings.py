@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from keyturn.files import expand
 from keyturn_attestation.claims import CacheMode, Document
 from keyturn_attestation.collect.sources import CollateralSettings
 from keyturn_policies.pins import Operator
@@ -45,7 +46,7 @@ class Settings(Document):
         """With the paths that the attester reads resolved from the settings' own folder."""
 
         def resolved(path: Path | None) -> Path | None:
-            return path and origin / path.expanduser()
+            return path and origin / expand(path)
 
         collateral = self.collateral.model_copy(update={"folder": resolved(self.collateral.folder)})
         return self.model_copy(update={"release": resolved(self.release), "collateral": collateral})

@@ -121,8 +121,8 @@ class GpuClaims(Document):
 REGISTERS: dict[Platform, tuple[list[str], list[str], int]] = {
     "snp": (["measurement"], [], 96),
     "tdx": (["mrtd", "rtmr0", "rtmr1", "rtmr2", "rtmr3"], [], 96),
-    # The host can add kernel arguments and credentials without changing PCR 4 or 11.
-    "azure": (["pcr4", "pcr9", "pcr11", "pcr12", "pcr13"], [f"pcr{n}" for n in range(24)], 64),
+    # Without changing PCR 4 or 11, a host can add UEFI drivers, kernel arguments and credentials.
+    "azure": ([f"pcr{n}" for n in (2, 4, 9, 11, 12, 13)], [f"pcr{n}" for n in range(24)], 64),
 }
 
 
@@ -182,6 +182,18 @@ class Identity(Document):
 
     name: str = Field(min_length=1)
     issuer: str = Field(min_length=1)
+    # Any repository can call a reusable workflow, and sign under that workflow's name.
+    repository: str | None = Field(default=None, min_length=1)
+
+    @property
+    def ran_at_home(self) -> bool:
+        return self.repository is None or self.name.startswith(f"{self.repository}/")
+
+    def admits(self, found: "Identity") -> bool:
+        """Without a repository, the signing must have run in the one that the name lies in."""
+        if (self.name, self.issuer) != (found.name, found.issuer):
+            return False
+        return self.repository == found.repository if self.repository else found.ran_at_home
 
 
 def _public_key(pem: str) -> str:

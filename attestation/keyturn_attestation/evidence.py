@@ -1,7 +1,7 @@
 """The evidence document, and how its parts are bound to one another.
 
 GPU nonce       = SHA-256(challenges' Merkle root, statement)
-CPU report data = SHA-512(GPU nonce, each GPU's report and chain)
+CPU report data = SHA-512(GPU nonce, each GPU's report and chain, the release manifest and bundle)
 
 Collateral is not bound, since its vendor signs it. Chains are DER, leaf first.
 """
@@ -116,7 +116,7 @@ def collect(
     """One round of reports for all the challenges under `root`. `answer` gives each its own."""
     nonce = gpu_nonce(root, statement)
     gpus = hardware.gpu_evidence(nonce)
-    cpu = hardware.cpu_evidence(cpu_report_data(nonce, gpus))
+    cpu = hardware.cpu_evidence(cpu_report_data(nonce, gpus, release))
     return Evidence(
         challenge=root, path=[], statement=statement, cpu=cpu, gpus=gpus, release=release
     )
@@ -135,8 +135,11 @@ def gpu_nonce(root: bytes, statement: str) -> bytes:
     return hashlib.sha256(_join(b"keyturn gpu nonce v1", root, statement.encode())).digest()
 
 
-def cpu_report_data(nonce: bytes, gpus: Sequence[GpuEvidence]) -> bytes:
-    parts = (part for gpu in gpus for part in (gpu.report, *gpu.chain))
+def cpu_report_data(
+    nonce: bytes, gpus: Sequence[GpuEvidence], release: SignedManifest | None
+) -> bytes:
+    parts = [part for gpu in gpus for part in (gpu.report, *gpu.chain)]
+    parts += [release.manifest, release.bundle] if release else []
     return hashlib.sha512(_join(b"keyturn report data v1", nonce, *parts)).digest()
 
 

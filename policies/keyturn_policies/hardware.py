@@ -104,6 +104,7 @@ class AzureRules(_AmdRules):
     id_keys: list[IdKey] = [CURRENT_ID_KEY]
     paravisors: list[Digest384] = []
     minimum_guest_svn: int | None = Field(default=None, ge=0)  # the paravisor's
+    accept_guest_state: bool = False
 
     def check(self, claims: AzureClaims) -> list[Check]:
         """Any SNP guest can vouch for a TPM key of its own, so it must be Microsoft's paravisor."""

@@ -71,6 +71,8 @@ class ReleasePolicy(HardwareRules):
         for name, rules in (("snp", self.snp), ("azure", self.azure)):
             if rules and not rules.minimum_tcb:
                 raise ValueError(f"{name}.minimum_tcb: missing")
+        if self.azure and self.azure.minimum_guest_svn is None:
+            raise ValueError("azure.minimum_guest_svn: missing")
         if self.tdx and self.tdx.minimum_evaluation is None:
             raise ValueError("tdx.minimum_evaluation: missing")
         return self
@@ -112,7 +114,9 @@ class ReleasePolicy(HardwareRules):
             case TdxClaims() if self.tdx:
                 return self.tdx.check(cpu)
             case AzureClaims() if self.azure:
-                return self.azure.check(cpu)
+                return self.azure.check(cpu) + (
+                    [] if self.azure.accept_guest_state else [GUEST_STATE]
+                )
         named = " or ".join(self.platforms) or f"the policy to have a table [{cpu.platform}]"
         return [Check("platform", False, f"expected {named}, found {cpu.platform}")]
 
@@ -122,6 +126,13 @@ HOST_ACPI = Check(
     False,
     "expected snp.accept_host_acpi = true in the policy, found false: on bare SEV-SNP the host's "
     "ACPI code is not measured, and can write the guest's memory",
+)
+
+GUEST_STATE = Check(
+    "guest state",
+    False,
+    "expected azure.accept_guest_state = true in the policy, found false: whoever can read or "
+    "supply the VM's guest-state file has the vTPM's key, and can sign any PCRs",
 )
 
 

@@ -3,6 +3,7 @@ import re
 import socket
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import httpx2
 import pytest
@@ -10,8 +11,11 @@ import pytest
 from keyturn.attester.hardware import obstacles
 from keyturn.cli.common import seconds
 from keyturn.client.http import appliance_url, reaching
+from keyturn.client.verification import load_policy, verify_live
 from keyturn.errors import InputError, Unreachable
-from tests.support.appliance import Home, free_port
+from keyturn_attestation.claims import Manifest
+from keyturn_attestation.simulate import release
+from tests.support.appliance import Home, free_port, simulator
 
 
 @pytest.fixture
@@ -115,12 +119,12 @@ def test_verify_reports_saves_and_checks_offline(appliance, machine, tmp_path):
     report = machine.run("verify", appliance.url, *policy, "--save", saved).stdout
     assert "ok    tls key" in report and "Accepted: m on SIMULATED hardware." in report
     live = machine.json("verify", f"{appliance.url}/v1/", *policy, "--save", saved)
-    offline = machine.json("verify", saved, *policy, "--at", "2027-01-01")
+    offline = machine.json("verify", saved, *policy, "--at", datetime.now(UTC).isoformat())
     assert (offline["accepted"], offline["reasons"]) == (True, [])
     assert offline["claims"] == live["claims"] and live["claims"]["simulated"]
 
     late = machine.json("verify", saved, *policy, "--at", "2101-01-01T00:00Z", status=1)
-    assert not late["accepted"] and "not on 2101-01-01" in late["reasons"][0]
+    assert not late["accepted"] and "found 2101-01-01" in late["reasons"][0]
     machine.run("verify", appliance.url, *policy, "--save", appliance.policy, status=2)
     assert "images" in appliance.policy.read_text()
 
@@ -188,3 +192,20 @@ def test_durations_and_urls():
 def test_a_bad_proxy_variable_is_named(appliance, machine, proxy):
     arguments = "verify", appliance.url, "--policy", appliance.policy
     assert "HTTPS_PROXY" in machine.run(*arguments, status=2, https_proxy=proxy).stderr
+
+
+def test_the_settings_can_publish_a_release_manifest_and_no_other_file(make_appliance):
+    appliance = make_appliance()
+    home, image = appliance.home.path, {"measurement": "5" * 96}
+    manifest = Manifest(format="keyturn-release", version=1, release="7", images=[image])
+    signed = release.sign(manifest, simulator().release_key)
+    settings = home / "appliance.toml"
+    settings.write_text(f'release = "mine.json"\n{settings.read_text()}')
+    (home / "mine.json.sigstore.json").write_bytes(signed.bundle)
+    (home / "mine.json").symlink_to("operator.key")
+    assert appliance.launch().wait(60) == 1 and "manifest is malformed" in appliance.log
+
+    (home / "mine.json").unlink()
+    (home / "mine.json").write_bytes(signed.manifest)
+    verdict = verify_live(appliance.start().url, load_policy(appliance.policy))
+    assert verdict.accepted and verdict.evidence.release == signed

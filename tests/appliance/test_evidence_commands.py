@@ -130,6 +130,8 @@ def test_a_policy_table_replaces_the_default_rules(run, tmp_path):
     ]
     with pytest.raises(InputError, match=r"no table \[snp\]"):
         reasons("[tdx]")
+    with pytest.raises(InputError, match="gpus: unknown key"):
+        reasons(allowing + "[gpus]")
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff" * 1184, b"-----BEGIN CERTIFICATE-----\n", b"[]"])

@@ -145,10 +145,11 @@ def test_a_tenant_accepts_the_real_command(
     settings = serve(appliance, board, vendors)
     appliance.wait_until_healthy()
     floor = {"minimum_tcb": {"genoa": cpu.TCB}}
+    paravisor = {"accept_guest_state": True, "minimum_guest_svn": 10}
     image, rules = {
         "snp": (cpu.MEASUREMENT.hex(), floor | {"accept_host_acpi": True}),
         "tdx": (board.intel.registers, {"minimum_evaluation": 20}),
-        "azure": (dict.fromkeys(azure.IMAGE, "00" * 32), floor),
+        "azure": (dict.fromkeys(azure.IMAGE, "00" * 32), floor | paravisor),
     }[platform]
     pins = {"models": [model_digest(appliance.model)], "operators": [settings.operator]}
     policy = ReleasePolicy.model_validate(pins | {"images": [image], platform: rules})

@@ -7,6 +7,7 @@ import asyncio
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import httpx2
@@ -16,7 +17,7 @@ import pytest
 import keyturn
 from keyturn.client import operator, tenant, transport, verification
 from keyturn.client.proxy import Proxy
-from keyturn.errors import AttestationRefused, InputError, KeyturnError
+from keyturn.errors import AttestationRefused, InputError, KeyturnError, Unreachable
 from keyturn.gateway.tls import TlsIdentity
 from keyturn_attestation import evidence
 from keyturn_attestation.claims import Check
@@ -262,11 +263,30 @@ def test_control_secrets_are_sent_with_the_defence_off(case, attack, client):
     assert (b'"proof"' if client is onboard else TOKEN.encode()) in case.server.received[0]
 
 
-@pytest.mark.parametrize("answer", ["", "{}", "[" * 100_000, " " * (3 << 20)], ids=len)
+@pytest.mark.parametrize(
+    "answer",
+    ["", "{}", "[" * 100_000, " " * (3 << 20), json.dumps({"version": "a" * 99_999})],
+    ids=len,
+)
 def test_garbage_for_evidence(case, answer):
     case.server.answer = lambda challenge: answer
-    with pytest.raises(AttestationRefused, match="evidence"):
+    with pytest.raises(AttestationRefused, match="evidence") as refusal:
         sync_client(case.server.url, case.policy)
+    assert len(str(refusal.value)) < 1000
+
+
+def test_a_server_that_drips_cannot_hold_a_client(case):
+    def drip(handler):
+        with suppress(OSError):
+            for _ in range(600):
+                handler.wfile.write(b"HTTP/1.1 102 Processing\r\n\r\n")
+                time.sleep(0.05)
+            handler.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+
+    case.patch(case.server.RequestHandlerClass, "do_POST", drip)
+    case.patch(verification, "EVIDENCE_SECONDS", 0.3)
+    with pytest.raises(Unreachable, match=r"no whole answer in 0\.3 s"):
+        verification.verify_live(case.server.url, None)
 
 
 def test_a_long_lived_client_follows_a_restart_but_not_to_another_model(case):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from keyturn.client.tenant import make_visit
-from keyturn.client.verification import attest, load_policy
+from keyturn.client.verification import attest, read_once
 from tests.support.appliance import answers, eventually
 
 
@@ -36,7 +36,7 @@ def test_a_restart_needs_a_release_and_a_new_gateway_does_not(make_appliance):
 def test_a_captured_release_is_useless_after_a_restart(make_appliance, patches, outcome):
     appliance = make_appliance(*patches).start()
     token = appliance.onboard("acme")
-    attested = attest(appliance.url, load_policy(appliance.policy))
+    attested = attest(appliance.url, read_once(appliance.policy))
     visit = make_visit(appliance.tenants.key_file("acme"), attested, True, None, time.time())
     assert appliance.http.post("/v1/tenant", content=visit.model_dump_json()).status_code == 200
 

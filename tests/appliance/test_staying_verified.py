@@ -1,16 +1,22 @@
 """Clients that run for long: they follow the policy file, verify daily, and keep the evidence."""
 
+import json
+import os
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx2
+import jwt
 import pytest
 
 import keyturn
 from keyturn.client import operator, verification
 from keyturn.client.keeper import Keeper
+from keyturn.client.keyfile import KeyFile
 from keyturn.client.tenant import Tenant
+from keyturn.client.transport import Transport
 from keyturn.errors import AttestationRefused, InputError
 from tests.support.appliance import Home, answers, eventually, free_port
 from tests.support.impostor import MODEL, evidence, policy_text
@@ -68,6 +74,41 @@ def test_an_agent_follows_its_policy_file(tenant, impostor, policy):
     assert len(impostor.received) == sent
     policy.write_text(policy_text())
     assert tenant.visit().released
+
+
+def while_it_stalls(impostor, action):
+    impostor.answer = lambda challenge: (action(), impostor.evidence(challenge))[1]
+
+
+def test_a_policy_that_changes_while_the_server_stalls_counts(tenant, impostor, policy):
+    proxied = Transport(impostor.url, verification.reread(policy))
+    request = httpx2.Request("GET", f"{impostor.url}/v1/models")
+    for send in (tenant.release, lambda: proxied.handle_request(request)):
+        policy.write_text(policy_text())
+        sent = len(impostor.received)
+        while_it_stalls(
+            impostor, lambda: policy.write_text(policy_text().replace(MODEL, OTHER_MODEL))
+        )
+        with pytest.raises(AttestationRefused, match="model"):
+            send()
+        assert len(impostor.received) == sent
+
+
+@pytest.mark.parametrize("erased", [False, True])
+def test_an_erasure_while_the_server_stalls_keeps_the_keys_at_home(tenant, impostor, erased):
+    while_it_stalls(impostor, lambda: erased and tenant.store.update(KeyFile.erased))
+    tenant.release()
+    proof = json.loads(impostor.received[-1].rpartition(b"\n")[2])["proof"]
+    assert bool(jwt.decode(proof, options={"verify_signature": False}).get("sealed_keys")) != erased
+
+
+def test_a_policy_in_a_pipe_is_read_once(tenant):
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "w") as pipe:
+        pipe.write(policy_text())
+    with os.fdopen(reading):
+        tenant.policy = Path(f"/dev/fd/{reading}")
+        assert tenant.release().released and tenant.release().released
 
 
 def test_a_proxy_follows_its_policy_file_and_keeps_evidence(impostor, policy, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from keyturn.client.keyfile import KeyFile
 from keyturn.client.operator import OperatorKey
 from keyturn.client.tenant import make_visit
-from keyturn.client.verification import attest, load_policy
+from keyturn.client.verification import attest, read_once
 from keyturn.errors import ApiError
 from keyturn.files import read_json
 from keyturn.gateway.access import Access
@@ -124,7 +124,7 @@ def test_revoking_withholds_an_answer_in_the_making(appliance):
 
 def test_a_release_takes_back_a_wrong_clocks_time(appliance):
     token = appliance.onboard("hasty")
-    attested = attest(appliance.url, load_policy(appliance.policy))
+    attested = attest(appliance.url, read_once(appliance.policy))
     visit = make_visit(key_file(appliance, "hasty"), attested, False, None, time.time() + 1e8)
     appliance.http.post("/v1/tenant", content=visit.model_dump_json())
     appliance.tenants.run("tenant", "status", "hasty")

@@ -1,6 +1,8 @@
 """Whole evidence: its parts belong together, and none of them may be missing."""
 
 import os
+import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,7 +17,7 @@ from keyturn.gateway.batching import Batcher
 from keyturn.protocol.sealing import ReleaseKey
 from keyturn_attestation import merkle
 from keyturn_attestation.errors import InvalidEvidence
-from keyturn_attestation.evidence import answer, collect, gpu_nonce
+from keyturn_attestation.evidence import AnyEvidence, SignedManifest, answer, collect, gpu_nonce
 from keyturn_attestation.simulate import gpu
 from keyturn_attestation.simulate.pki import certificate, p384
 from keyturn_attestation.verify import appraisal
@@ -57,6 +59,19 @@ def test_a_part_of_other_valid_evidence_does_not_fit(part):
     mixed = evidence().model_copy(update={part: getattr(evidence(), part)})
     assert "cpu binding" in failed(mixed)
     assert verify(mixed)[1] is None
+
+
+def test_no_character_of_a_document_can_change_unnoticed():
+    text = evidence(
+        release=SignedManifest(manifest=b"a manifest", bundle=b"a bundle")
+    ).model_dump_json()
+    values = list(re.finditer(r'"[\w-]{10,}=*"[,\]}]', text))
+    assert failed(AnyEvidence.model_validate_json(text).current) == [] and len(values) > 20
+    choose = random.Random(0).randrange
+    for value in values * 3:
+        at = choose(value.start() + 1, value.end() - 6)  # base64 ends in spare bits
+        changed = text[:at] + "AB"[text[at] == "A"] + text[at + 1 :]
+        assert failed(AnyEvidence.model_validate_json(changed).current)
 
 
 def test_the_cpu_report_binds_the_very_gpu_report():

@@ -143,6 +143,19 @@ def test_a_keyless_signer_must_match_in_name_version_and_issuer(service, dsse):
     assert "expected key" in refusal(service.sign(TEXT, name, ISSUER, dsse), BY_KEY)
 
 
+def test_a_reusable_workflow_signs_only_for_the_repository_that_is_named(service):
+    home, caller = "https://forge.test/maker/builder", "https://forge.test/maker/build"
+    name = f"{home}/.github/workflows/sign.yml@refs/heads/main"
+
+    def refused(ran_in, named=None):
+        signers = Signers(identities=[Identity(name=name, issuer=ISSUER, repository=named)])
+        return refusal(service.sign(TEXT, name, ISSUER, repository=ran_in), signers)
+
+    assert not refused(home) and not refused(home, home) and not refused(caller, caller)
+    assert f"found {name} (issuer {ISSUER}, repository {caller})" in refused(caller)
+    assert refused(home, caller) and refused(None, caller)
+
+
 def test_a_keyless_signature_needs_the_authority_both_logs_and_a_live_certificate(service):
     def signed(**options):
         return refusal(service.sign(TEXT, WORKFLOW + "1.9.0", ISSUER, **options), BY_NAME)

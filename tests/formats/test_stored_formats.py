@@ -11,6 +11,7 @@ from keyturn.files import read_json
 
 V1 = Path(__file__).parent / "v1"
 V1_1 = Path(__file__).parent / "v1.1"  # records have generations
+V2 = Path(__file__).parent / "v2"  # evidence has collateral, and a signed release manifest
 
 
 def test_version_1(make_appliance):
@@ -41,6 +42,16 @@ def test_version_1(make_appliance):
     assert (status["generation"], status["erased"], status["released"]) == (2, True, False)
     tenants.run("tenant", "release", "acme", *place)
     assert [appliance.outcome(tokens[name]) for name in ("good", "revoked", "ann")] == outcomes
+
+
+def test_version_2(make_appliance):
+    appliance = make_appliance()
+    for name in ("appliance.toml", "simulator.json"):
+        shutil.copy(V2 / name, appliance.home.path)
+    shutil.copytree(appliance.model, appliance.home.path / "m")
+    for source in ([appliance.start().url], [V2 / "evidence.json", "--at", "2027-01-04T15:00"]):
+        result = appliance.tenants.json("verify", *source, "--policy", V2 / "policy.toml")
+        assert result["claims"]["release"] and {*result["unchecked"]} <= {"freshness", "tls key"}
 
 
 def test_a_stored_record_signs_to_the_same_text():

@@ -107,8 +107,8 @@ def test_init_follows_an_identity_whose_text_stays_text(run, monkeypatch, tmp_pa
     run("init", *options, "--identity", "https://forge.test/v{version}")
     (signer,) = load().releases.identities
     assert (signer.name, signer.issuer) == ("https://forge.test/v{version}", issuer)
-    fixed = run("init", *options, "--identity", "https://forge.test/v1.0", "--output", "2.toml")
-    assert "write {version}" in fixed.out
+    fixed = run("init", *options, "--identity", "https://forge.test/v1.0", status=2)
+    assert "write {version}" in fixed.err
 
 
 def test_init_hashes_a_folder_and_copies_simulated_roots(run):
@@ -131,6 +131,7 @@ def test_init_hashes_a_folder_and_copies_simulated_roots(run):
         ([*PINS, "--operator", "abc"], 2, "--operator: should be"),
         ([*PINS, "--follow"], 2, "--follow needs a signer"),
         ([*PINS, "--bundle", "1.0.json.sigstore.json"], 2, "--bundle needs a signer"),
+        ([*PINS, "--identity", "\udcff", "--issuer", "x"], 2, "--issuer"),
         ([*PINS, "--identity", "me"], 2, "--issuer"),
         ([*PINS, "--identity", "", "--issuer", ""], 2, "--issuer"),
         ([*PINS, "--key", "1.0.json"], 2, "PEM public key"),

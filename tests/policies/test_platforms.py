@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
@@ -32,7 +33,7 @@ IMAGES = {
 TABLES = {
     "snp": f"[snp]\naccept_host_acpi = true\n{FLOOR}",
     "tdx": "[tdx]\nminimum_evaluation = 1\n",
-    "azure": f"[azure]\n{FLOOR}",
+    "azure": f"[azure]\naccept_guest_state = true\nminimum_guest_svn = 10\n{FLOOR}",
 }
 each_platform = pytest.mark.parametrize("platform", CPUS)
 
@@ -103,9 +104,26 @@ def test_the_paravisors_measurement_is_no_image(reasons):
     assert reason.startswith("image: expected no image for azure")
 
 
-def test_bare_snp_needs_its_risk_named(reasons):
-    (reason,) = reasons(made_on("snp"), pinning(IMAGES["snp"]) + "[snp]\n" + FLOOR)
-    assert "accept_host_acpi" in reason
+@pytest.mark.parametrize(
+    ("platform", "risk"), [("snp", "accept_host_acpi"), ("azure", "accept_guest_state")]
+)
+def test_a_known_risk_must_be_named(reasons, platform, risk):
+    silent = TABLES[platform].replace(f"{risk} = true", "")
+    (reason,) = reasons(made_on(platform), pinning(IMAGES[platform]) + silent)
+    assert risk in reason
+
+
+def test_a_policy_alone_cannot_name_a_paravisor_of_its_own(reasons, monkeypatch):
+    own = partial(azure.evidence, simulator().cpu, id_key=b"\7" * 48)
+    made = evidence(hardware=hardware_with(cpu_evidence=own))
+    policy = pinning(IMAGES["azure"]) + TABLES["azure"]
+    namings = f'id_keys = ["{"07" * 48}"]', f'paravisors = ["{cpu.MEASUREMENT.hex()}"]'
+    for naming in namings:
+        (reason,) = reasons(made, policy + naming)
+        assert "KEYTURN_ALLOW_OTHER_PARAVISOR" in reason
+    monkeypatch.setenv("KEYTURN_ALLOW_OTHER_PARAVISOR", "1")
+    assert [reasons(made, policy + naming) for naming in namings] == [[], []]
+    assert reasons(made, policy)[0].startswith("paravisor: expected")
 
 
 @pytest.mark.parametrize(("cpuid", "processor"), [("191102", "genoa-x"), ("19a002", "siena")])
@@ -179,11 +197,15 @@ def test_a_floor_on_the_driver(reasons):
         (pinning(azure.IMAGE) + "[azure]", "azure.minimum_tcb: missing"),
         (pinning(IMAGES["snp"]) + "[snp]\n" + FLOOR.replace("genoa", "turin"), "turin needs fmc"),
         (pinning(IMAGES["snp"]) + "[snp]\n" + FLOOR.replace("tee = 0,", ""), "tee: missing"),
-        (pinning({"pcr4": "0" * 64, "pcr11": "0" * 64}), "should also pin pcr9, pcr12, pcr13"),
+        (
+            pinning({"pcr4": "0" * 64, "pcr11": "0" * 64}),
+            "should also pin pcr2, pcr9, pcr12, pcr13",
+        ),
         (pinning({"mrtd": "0" * 96}), "should also pin rtmr0"),
         (pinning(INTEL.registers | {"pcr4": "0" * 64}), "pcr4 does not go with mrtd"),
         (pinning(INTEL.registers) + "[tdx]", "tdx.minimum_evaluation: missing"),
         (pinning(azure.IMAGE) + TABLES["azure"] + f'chip_ids = ["{"0" * 128}"]', "not all zeros"),
+        (pinning(azure.IMAGE) + "[azure]\n" + FLOOR, "azure.minimum_guest_svn: missing"),
         (pinning({}), "should pin"),
         (pinning(INTEL.registers) + '[tdx]\nstatuses = ["Revoked"]', "statuses"),
         ('[releases]\nminimum_version = "1"', "identities or keys"),

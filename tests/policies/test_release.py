@@ -34,6 +34,8 @@ def test_a_missing_empty_or_mistyped_pin_is_an_error(load, pin, line):
         ("version = 2\n{}", "version"),
         ("images = [\n{}", "not valid TOML"),
         ("a = " + "[" * 5000 + "\n{}", "nested"),
+        ("a." * 5000 + "a = 1\n{}", "nested"),
+        ("version = " + "9" * 5000 + "\n{}", "not valid TOML"),
         ("#" * (5 << 20) + "\n{}", "larger than 4 MiB"),
     ],
     ids=lambda value: value[:24],
@@ -41,6 +43,11 @@ def test_a_missing_empty_or_mistyped_pin_is_an_error(load, pin, line):
 def test_errors_name_their_cause(load, text, cause):
     with pytest.raises(InputError, match=cause):
         load(text.format(policy_text()))
+
+
+def test_the_home_of_no_user_is_just_a_missing_file():
+    with pytest.raises(InputError, match="cannot read ~nobody-at-all"):
+        load_policy("~nobody-at-all/policy.toml")
 
 
 def test_no_policy_accepts_an_unprotected_cache(load):

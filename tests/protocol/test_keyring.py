@@ -21,7 +21,7 @@ class Engine:
         self.loaded, self.log = {}, []
         self.keyring = Keyring(self)
         text = statement(release_key=self.keyring.release_key.public)
-        self.attested = Attested(Statement.model_validate_json(text), text)
+        self.attested = Attested(Statement.model_validate_json(text), text, policy=None, time=0)
 
     async def load_key(self, handle, key):
         await asyncio.sleep(0)

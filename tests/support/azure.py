@@ -26,7 +26,7 @@ from keyturn_attestation.verify import snp
 from keyturn_policies.azure import CURRENT_ID_KEY
 
 PCRS = {n: hashlib.sha256(b"pcr %d" % n).digest() for n in range(24)}
-IMAGE = {f"pcr{n}": PCRS[n].hex() for n in (4, 9, 11, 12, 13)}
+IMAGE = {f"pcr{n}": PCRS[n].hex() for n in (2, 4, 9, 11, 12, 13)}
 ID_KEY = bytes.fromhex(CURRENT_ID_KEY)
 
 # Stated again, so that a wrong constant in the collector fails its tests.

@@ -82,10 +82,10 @@ class Sigstore:
             }
         )
 
-    def sign(self, artifact, name, issuer, dsse=False, delay=0):
+    def sign(self, artifact, name, issuer, dsse=False, delay=0, repository=None):
         """`delay` is the seconds between the certificate's issue and the log's entry."""
         key = p256()
-        certificate = self._certify(key, name, issuer)
+        certificate = self._certify(key, name, issuer, repository)
         pem = b64(certificate.public_bytes(Encoding.PEM))
         signed = content(artifact, lambda data: key.sign(data, ECDSA), dsse)
         if envelope := signed.get("dsseEnvelope"):
@@ -116,7 +116,7 @@ class Sigstore:
             .add_extension(authority, critical=False)
         )
 
-    def _certify(self, key, name, issuer):
+    def _certify(self, key, name, issuer, repository):
         names = x509.SubjectAlternativeName([x509.UniformResourceIdentifier(name)])
         builder = (
             self._builder(x509.Name([]), key, ca=False)
@@ -124,6 +124,9 @@ class Sigstore:
             .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.CODE_SIGNING]), False)
             .add_extension(_extension("1.3.6.1.4.1.57264.1.1", issuer.encode()), critical=False)
         )
+        if repository:
+            text = b"\x0c" + _sized(repository.encode(), 1)
+            builder = builder.add_extension(_extension("1.3.6.1.4.1.57264.1.12", text), False)
         # The certificate log's signed timestamp, as in RFC 6962.
         body = builder.sign(self.ca, hashes.SHA256()).tbs_certificate_bytes
         time = struct.pack(">Q", int(NOW.timestamp() * 1000))

@@ -3,9 +3,9 @@ from pathlib import Path
 
 from keyturn import logs
 from keyturn.attester import hardware, server, simulation
+from keyturn.attester.release import read_release
 from keyturn.attester.witness import Witness
 from keyturn.errors import KeyturnError
-from keyturn.files import read_signed_manifest
 from keyturn.runtime import Runtime
 from keyturn_attestation.errors import CollectionFailed
 
@@ -14,7 +14,7 @@ runtime, origin, mode = Runtime(Path(sys.argv[1])), Path(sys.argv[2]), sys.argv[
 try:
     witness = Witness(runtime)
     settings = witness.settings.relative_to(origin)
-    release = read_signed_manifest(settings.release) if settings.release else None
+    release = read_release(settings.release) if settings.release else None
     if mode == "simulated":
         simulator, its_release = simulation.start(witness)
         attester = server.Attester(witness, simulator, release or its_release)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from keyturn.cli.common import At, Json, group, moment
+from keyturn.cli.policy import Identity, Issuer, Key, Repository
 from keyturn.cli.verify import conclude
 
 app = group("Check one vendor's file, without freshness or a particular image.")
@@ -102,9 +103,10 @@ def azure(
 def sigstore(
     artifact: Annotated[Path, typer.Argument(metavar="FILE")],
     bundle: Annotated[Path, typer.Option(metavar="FILE", help="Its Sigstore bundle.")],
-    identity: Annotated[str | None, typer.Option(metavar="NAME", help="A keyless signer.")] = None,
-    issuer: Annotated[str | None, typer.Option(metavar="URL", help="That signer's issuer.")] = None,
-    key: Annotated[Path | None, typer.Option(metavar="FILE", help="Or a public key.")] = None,
+    identity: Identity = None,
+    issuer: Issuer = None,
+    repository: Repository = None,
+    key: Key = None,
     at: Annotated[str | None, typer.Option(hidden=True)] = None,  # a bundle proves its own time
     as_json: Json = False,
 ) -> None:
@@ -112,5 +114,5 @@ def sigstore(
     from keyturn.client import auditor
     from keyturn.client.manifests import named_signers
 
-    signers = named_signers(identity, issuer, key)
+    signers = named_signers(identity, issuer, repository, key)
     conclude(auditor.check_sigstore(artifact, bundle, signers), as_json)

@@ -19,9 +19,12 @@ Operators = Annotated[
 ]
 Identity = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="A keyless signer. {version} stands for the release."),
+    typer.Option(metavar="NAME", help="A keyless signer. In a policy, {version} is the release."),
 ]
 Issuer = Annotated[str | None, typer.Option(metavar="URL", help="That signer's issuer.")]
+Repository = Annotated[
+    str | None, typer.Option(metavar="URL", help="Where it ran, if it is a reusable workflow.")
+]
 Key = Annotated[Path | None, typer.Option(metavar="FILE", help="Or the signer's public key.")]
 Bundle = Annotated[
     Path | None,
@@ -43,6 +46,7 @@ def init(
     output: Annotated[Path, typer.Option(metavar="FILE", help="A new file.")] = Path("policy.toml"),
     identity: Identity = None,
     issuer: Issuer = None,
+    repository: Repository = None,
     key: Key = None,
     bundle: Bundle = None,
     follow: Annotated[
@@ -61,7 +65,9 @@ def init(
     """Write a commented policy for a release, a model and an operator."""
     from keyturn.client import manifests, policy_files
 
-    source = manifests.Source(manifest, bundle, manifests.named_signers(identity, issuer, key))
+    source = manifests.Source(
+        manifest, bundle, manifests.named_signers(identity, issuer, repository, key)
+    )
     with progress("Reading the pins"):
         pins = policy_files.read_pins(models=models, operators=operators)
     outcome = policy_files.init(output, source, pins, platform, follow, simulated)
@@ -76,6 +82,7 @@ def add(
     ] = None,
     identity: Identity = None,
     issuer: Issuer = None,
+    repository: Repository = None,
     key: Key = None,
     bundle: Bundle = None,
     images: Annotated[
@@ -96,7 +103,7 @@ def add(
     """Approve an upgrade in advance. Running agents and proxies pick it up."""
     from keyturn.client import manifests, policy_files
 
-    signers = manifests.named_signers(identity, issuer, key)
+    signers = manifests.named_signers(identity, issuer, repository, key)
     if (signers or bundle) and not manifest:
         raise InputError("--identity, --key and --bundle are for --manifest")
     if not (manifest or images or models or operators or settings or minimum_version):

@@ -20,15 +20,10 @@ def serve(
 ) -> None:
     """Run the appliance until SIGTERM."""
     from keyturn import logs
-    from keyturn.attester.hardware import obstacles
     from keyturn.files import home
 
-    if not simulate and (lacking := obstacles()):
-        raise KeyturnError(
-            f"refusing to serve without confidential hardware: {', and '.join(lacking)}. "
-            "`keyturn doctor` says more. To try keyturn with no protection from the host, "
-            "add --simulate"
-        )
+    if not simulate:
+        _require_hardware()
     if not find_spec("vllm"):
         raise KeyturnError("this install is the client only; add keyturn's `appliance` extra")
     if not (config := config or home() / "appliance.toml").exists():
@@ -38,3 +33,14 @@ def serve(
 
     logs.start("serve")
     supervisor.serve(config, port, simulate)
+
+
+def _require_hardware() -> None:
+    from keyturn.attester.hardware import obstacles
+
+    if lacking := obstacles():
+        raise KeyturnError(
+            f"refusing to serve without confidential hardware: {', and '.join(lacking)}. "
+            "`keyturn doctor` says more. To try keyturn with no protection from the host, "
+            "add --simulate"
+        )

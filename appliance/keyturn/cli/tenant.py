@@ -165,11 +165,12 @@ def agent(
 def _tenant(name: str, url: str | None, policy: Path | None) -> "Tenant":
     from keyturn.client.http import appliance_url
     from keyturn.client.tenant import Tenant
+    from keyturn.files import expand
 
     return Tenant(
         name,
         None if url is None else appliance_url(url),
-        None if policy is None else policy.expanduser().absolute(),
+        None if policy is None else expand(policy).absolute(),
     )
 
 

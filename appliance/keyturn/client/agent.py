@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import re
 import signal
 import threading
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from keyturn.client.keeper import Keeper
 from keyturn.client.tenant import Tenant
-from keyturn.client.verification import load_policy
+from keyturn.client.verification import reread
 from keyturn.errors import InputError, KeyturnError
 
 MIN_POLL_SECONDS = 1
@@ -24,7 +25,7 @@ def run(tenants: list[Tenant], evidence_folder: Path | None) -> None:
     """Watch over each tenant until SIGTERM or SIGINT."""
     for tenant in tenants:  # a mistyped name or policy is reported now, not at the next reboot
         remembered = tenant.store.read().policy
-        load_policy(tenant.policy or remembered)
+        reread(tenant.policy or remembered)()
         if not os.access(tenant.store.path.resolve().parent, os.W_OK):
             raise InputError(f"{tenant.store.path} is read-only, but must keep the newest record")
         if evidence_folder:
@@ -53,7 +54,9 @@ def watch(tenant: Tenant, stop: threading.Event) -> None:
             pause = poll_seconds
         except (KeyturnError, OSError) as error:
             latest, pause = ascii(str(error))[1:-1], max(poll_seconds, RETRY_SECONDS)
-        if latest != news:
-            log.info("%s: %s", tenant.store.name, news := latest)
+        # A refusal quotes nonces and times, which differ at each attempt.
+        if (gist := re.sub("[0-9a-f]", "", latest)) != news:
+            log.info("%s: %s", tenant.store.name, latest)
+            news = gist
         stop.wait(pause * random.uniform(0.5, 1))  # so that agents do not all return at once
     tenant.close()

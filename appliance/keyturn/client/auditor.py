@@ -10,26 +10,27 @@ from pydantic import ConfigDict
 
 from keyturn.client.verdict import Verdict
 from keyturn.errors import InputError
-from keyturn.files import read_bytes, read_text, read_toml
+from keyturn.files import expand, read_bytes, read_text, read_toml
 from keyturn_attestation.claims import Check, Signers
 from keyturn_attestation.errors import InvalidEvidence
 from keyturn_attestation.evidence import MAX_OCSP_ANSWERS, GpuEvidence, SnpEvidence, TdxEvidence
 from keyturn_attestation.roots import amd_authorities, vendor_roots
 from keyturn_attestation.verify import azure, nvidia, release, snp, tdx
 from keyturn_attestation.verify.certificates import MAX_CHAIN_LENGTH, read_certificates
-from keyturn_policies.azure import CURRENT_ID_KEY, FORMER_ID_KEY
+from keyturn_policies.azure import KNOWN_ID_KEYS
 from keyturn_policies.hardware import AzureRules, HardwareRules, SnpRules, TdxRules
+from keyturn_policies.release import ReleasePolicy
 
 Arguments = ParamSpec("Arguments")
 Rules = TypeVar("Rules")
 
 # Looser than a tenant's defaults: an auditor's files may be old, and from anybody's machine.
 DEFAULT_SNP = SnpRules(signers=["vcek", "vlek"], alias_check=False)
-DEFAULT_AZURE = AzureRules(id_keys=[CURRENT_ID_KEY, FORMER_ID_KEY], alias_check=False)
+DEFAULT_AZURE = AzureRules(id_keys=KNOWN_ID_KEYS, alias_check=False)
 
 
 class _Tables(HardwareRules):
-    model_config = ConfigDict(extra="ignore")
+    model_config = ConfigDict(extra="allow")  # the rest of a whole policy
 
 
 def _refusing(check: Callable[Arguments, Verdict]) -> Callable[Arguments, Verdict]:
@@ -131,7 +132,10 @@ def check_sigstore(artifact: Path, bundle: Path, signers: Signers | None) -> Ver
 def _rules(policy: Path | None, table: str, default: Rules) -> Rules:
     if policy is None:
         return default
-    rules: Rules | None = getattr(read_toml(policy.expanduser(), _Tables), table)
+    tables = read_toml(expand(policy), _Tables)
+    if unknown := tables.model_fields_set - ReleasePolicy.model_fields.keys():
+        raise InputError(f"{policy}: {min(unknown)[:80]}: unknown key")
+    rules: Rules | None = getattr(tables, table)
     if rules is None:
         raise InputError(f"{policy} has no table [{table}]")
     return rules

@@ -1,8 +1,11 @@
 """What all connections to an appliance share."""
 
+import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import httpx2
@@ -56,6 +59,35 @@ def reaching(url: str) -> Iterator[None]:
         yield
     except httpx2.TransportError as error:
         raise Unreachable(f"cannot reach {url}: {str(error) or type(error).__name__}") from error
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[Callable[[str, dict[str, Any]], None]]:
+    """A request's `trace`, which cuts its connection when time is up.
+
+    httpx2's own timeouts are for each read, and a server that drips bytes never meets them.
+    """
+
+    def cut(connection: socket.socket) -> None:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+    def trace(event: str, details: dict[str, Any]) -> None:
+        if event.endswith("connect_tcp.complete"):
+            connection = details["return_value"].get_extra_info("socket").dup()  # TLS takes it over
+            timer = threading.Timer(seconds, cut, [cleanup.enter_context(connection)])
+            timer.daemon = True
+            cleanup.callback(timer.cancel)
+            timer.start()
+
+    end = time.monotonic() + seconds
+    with ExitStack() as cleanup:
+        try:
+            yield trace
+        except httpx2.TransportError:
+            if time.monotonic() < end:
+                raise
+            raise httpx2.ReadTimeout(f"no whole answer in {seconds:g} s") from None
 
 
 class _Error(BaseModel):

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from keyturn.errors import AttestationRefused, InputError
-from keyturn.files import private_folder, write_json
+from keyturn.files import expand, private_folder, write_json
 from keyturn_attestation.evidence import Evidence
 
 REPEAT_SECONDS = 3600
@@ -15,7 +15,7 @@ REPEAT_SECONDS = 3600
 
 class Keeper:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder.expanduser().absolute()
+        self._folder = expand(folder).absolute()
         self._last: dict[bool, tuple[str, float]] = {}
         try:
             writable = os.access(private_folder(self._folder), os.W_OK)

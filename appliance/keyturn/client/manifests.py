@@ -39,14 +39,19 @@ class Source:
         return found
 
 
-def named_signers(identity: str | None, issuer: str | None, key: Path | None) -> Signers | None:
-    if identity is None and issuer is None and key is None:
+def named_signers(
+    identity: str | None, issuer: str | None, repository: str | None, key: Path | None
+) -> Signers | None:
+    typed = {"name": identity, "issuer": issuer, "repository": repository}
+    keyless = {field: text.strip() for field, text in typed.items() if text is not None}
+    if not (keyless or key):
         return None
-    if (name := (identity or "").strip()) and (url := (issuer or "").strip()) and key is None:
-        return Signers(identities=[Identity(name=name, issuer=url)])
-    if identity is not None or issuer is not None or key is None:
-        raise InputError("name the signer with --key, or with both --identity and --issuer")
     try:
-        return Signers(keys=[read_text(key)])
+        if key and not keyless:
+            return Signers(keys=[read_text(key)])
+        if not key:
+            return Signers(identities=[Identity(**keyless)])
     except ValidationError as error:
-        raise InputError(f"{key} {problems(error)[0][1]}") from None
+        if key:
+            raise InputError(f"{key} {problems(error)[0][1]}") from None
+    raise InputError("name the signer with --key, or with both --identity and --issuer")

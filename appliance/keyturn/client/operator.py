@@ -4,12 +4,11 @@ import math
 import re
 import secrets
 import time
-from pathlib import Path
 from typing import Literal
 
 from keyturn import settings
 from keyturn.errors import InputError
-from keyturn.files import home, read_json, write_json, write_text
+from keyturn.files import expand, home, read_json, write_json, write_text
 from keyturn.protocol.invite import NAME, NAME_RULE, Invite, operator_pin
 from keyturn.protocol.signing import Secret, public_key
 from keyturn_attestation.claims import Document
@@ -27,7 +26,7 @@ def init(model: str) -> dict[str, str]:
         raise InputError(f"{settings_path} exists already; edit it, or choose another KEYTURN_HOME")
     if not (model.strip() and model.isprintable()):
         raise InputError("--model takes a Hugging Face name or a folder")
-    if (folder := Path(model).expanduser()).is_dir():
+    if (folder := expand(model)).is_dir():
         model = str(folder.resolve())
     elif settings.is_path(model):
         raise InputError(f"the model's folder, {model}, does not exist")

@@ -15,7 +15,7 @@ from tomlkit.exceptions import TOMLKitError
 from keyturn.client.manifests import Release, Source
 from keyturn.client.toml_draft import BOM, Draft
 from keyturn.errors import InputError, KeyturnError, problems
-from keyturn.files import parse_toml, read_bytes, read_toml, write_text
+from keyturn.files import expand, parse_toml, read_bytes, read_toml, write_text
 from keyturn_attestation.claims import (
     Document,
     Image,
@@ -84,6 +84,11 @@ def init(
 
     release = source.read()
     manifest = release.manifest
+    names = [who.name for who in source.signers.identities] if source.signers else []
+    if follow and any(manifest.release in name for name in names):
+        raise InputError(
+            f"to follow later releases, write {{version}} for {manifest.release} in --identity"
+        )
     platform = platform or ("snp" if simulation else _only_platform(manifest))
     images = _images_for([platform], manifest)
     added: dict[str, list[Pin]] = {"models": _new(models), "operators": _new(operators)}
@@ -127,7 +132,7 @@ def add(path: Path, source: Source | None, pins: Pins) -> Outcome:
 
 
 def _model_pin(typed: str) -> str:
-    folder = Path(typed).expanduser() if typed.startswith("~/") else Path(typed)
+    folder = expand(typed)
     try:
         if not typed.strip() or typed.strip().lower().startswith("sha256:") or not folder.is_dir():
             return typed
@@ -201,15 +206,11 @@ def _open_questions(policy: ReleasePolicy) -> list[str]:
     elif policy.snp:
         notes.append("read about accept_host_acpi. Real hardware is refused while it is false.")
     if policy.azure:
-        notes.append("read under [azure] what it means to trust Microsoft's paravisor.")
+        notes.append("read about accept_guest_state. Azure is refused while it is false.")
     if (policy.snp or policy.azure) and not policy.simulated:
         notes.append("compare minimum_tcb with AMD's latest bulletins.")
     if policy.releases:
         notes.append("raise minimum_version after each upgrade, with `keyturn policy add`.")
-        if any(policy.releases.minimum_version in who.name for who in policy.releases.identities):
-            notes.append(
-                "write {version} for the version in the signer's name, to follow upgrades."
-            )
     else:
         notes.append("approve each upgrade with `keyturn policy add`, before it is deployed.")
     return notes
@@ -223,7 +224,7 @@ def _template(platform: Platform, manifest: Manifest) -> Draft:
 
 def _name_signers(table: Any, signers: Signers, release: str) -> None:
     table["identities"].clear()
-    table["identities"].extend(who.model_dump() for who in signers.identities)
+    table["identities"].extend(who.model_dump(exclude_none=True) for who in signers.identities)
     table["keys"].extend(tomlkit.string(pem, multiline=True) for pem in signers.keys)
     table["minimum_version"] = release
 

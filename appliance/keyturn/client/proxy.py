@@ -5,7 +5,6 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
-from functools import partial
 from pathlib import Path
 
 import anyio
@@ -17,8 +16,8 @@ from starlette.types import Receive, Scope, Send
 
 from keyturn import logs
 from keyturn.client.keeper import Keeper
-from keyturn.client.transport import AsyncTransport, read_once
-from keyturn.client.verification import load_policy
+from keyturn.client.transport import AsyncTransport
+from keyturn.client.verification import reread
 from keyturn.errors import ApiError, AttestationRefused, InputError
 from keyturn.protocol import limits
 
@@ -106,11 +105,10 @@ def _unreachable() -> ApiError:
 
 
 def serve(url: str, policy: Path, keeper: Keeper | None, host: str, port: int) -> None:
-    rereadable = policy.expanduser().is_file()  # a pipe is not
-    rules = partial(load_policy, policy) if rereadable else read_once(policy)
-    transport = AsyncTransport(url, rules, keeper)
+    transport = AsyncTransport(url, reread(policy), keeper)
+    reread(policy)()  # a mistyped policy ends the command at once, as a refusal does
     try:
-        transport.pin.verify(None)  # a refusal ends the command at once
+        transport.pin.verify(None)
     except httpx2.ConnectError as error:
         log.warning("%r; each request will try again", str(error))
     family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

@@ -9,7 +9,7 @@ from keyturn.client.http import TIMEOUT, api_error, connect, key_changed, pinned
 from keyturn.client.keeper import Keeper
 from keyturn.client.keyfile import ERASED, KeyFile, KeyStore
 from keyturn.client.transport import Channel
-from keyturn.client.verification import Attested, attest, load_policy
+from keyturn.client.verification import Attested, attest, reread
 from keyturn.errors import ApiError, InputError, KeyturnError, Unreachable
 from keyturn.protocol.invite import Invite
 from keyturn.protocol.record import CLOCK_SKEW_SECONDS, Revocations, SharingLevel
@@ -34,7 +34,7 @@ class Tenant:
     def onboard(self, invite: str, sharing: SharingLevel) -> Receipt:
         """Safe to run again: the key file is made once, before the appliance hears of it."""
         assert self.url and self.policy
-        load_policy(self.policy)
+        reread(self.policy)()
         invite = "".join(invite.split())  # mail wraps long lines
         try:
             Invite.unverified(invite)
@@ -77,7 +77,7 @@ class Tenant:
         """Bring the appliance and the key file to the same record, and release if asked to."""
         for _ in range(ATTEMPTS):
             try:
-                return self._visit(self.store.read(), release, invite)
+                return self._visit(release, invite)
             except ApiError as error:
                 if error.code == "stale_record" and error.record:
                     self._reconcile(error.record)
@@ -98,18 +98,20 @@ class Tenant:
             self._channel.client.close()
         self._channel = None
 
-    def _visit(self, key_file: KeyFile, release: bool, invite: str | None) -> Receipt:
-        url = self.url or key_file.url
-        release = release and not key_file.current_record.erased
-        policy = load_policy(self.policy or key_file.policy)
+    def _visit(self, release: bool, invite: str | None) -> Receipt:
+        key_file = self.store.read()
+        url, policy = self.url or key_file.url, reread(self.policy or key_file.policy)
+        current = policy()
         # Keys go out on fresh evidence only.
-        if release or not (self._channel and self._channel.attested.holds(policy)):
+        if release or not (self._channel and self._channel.attested.holds(current)):
             self.close()
         if self._channel is None:
             attested = attest(url, policy, self.keeper)
             context = pinned_context(attested.statement.tls_certificate)
             client = connect(httpx2.Client, verify=context, timeout=TIMEOUT)
             self._channel = Channel(attested, client)
+            key_file = self.store.read()  # it may have been erased while the server stalled
+        release = release and not key_file.current_record.erased
         visit = make_visit(key_file, self._channel.attested, release, invite, time.time())
         with reaching(url):
             response = self._channel.client.post(

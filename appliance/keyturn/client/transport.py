@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -11,9 +10,8 @@ import httpx2
 
 from keyturn.client.http import Client, appliance_url, connect, key_changed, pinned_context
 from keyturn.client.keeper import Keeper
-from keyturn.client.verification import Attested, attest, load_policy
+from keyturn.client.verification import Attested, PolicySource, attest, read_once
 from keyturn.errors import ApiError, AttestationRefused, InputError, Unreachable
-from keyturn_policies.release import ReleasePolicy
 
 TIMEOUT = httpx2.Timeout(600, connect=10)
 # Idle connections are dropped well before the gateway drops them, so that the two never race.
@@ -38,11 +36,6 @@ def async_http_client(
     return httpx2.AsyncClient(**_client_options(transport.pin.url, transport, options))
 
 
-def read_once(path: str | os.PathLike[str]) -> Callable[[], ReleasePolicy]:
-    policy = load_policy(path)
-    return lambda: policy
-
-
 def _client_options(url: str, transport: object, options: dict[str, Any]) -> dict[str, Any]:
     if ways_round := options.keys() & {"transport", "mounts", "proxy", "verify"}:
         raise InputError(f"`{min(ways_round)}` would go round verification; use HTTPS_PROXY")
@@ -61,7 +54,7 @@ class _Pin(Generic[Client]):
     def __init__(
         self,
         url: str,
-        policy: Callable[[], ReleasePolicy],
+        policy: PolicySource,
         keeper: Keeper | None,
         kind: type[Client],
     ) -> None:
@@ -98,7 +91,7 @@ class _Pin(Generic[Client]):
 
     def _open(self) -> Channel[Client]:
         try:
-            attested = attest(self.url, self._policy(), self._keeper)
+            attested = attest(self.url, self._policy, self._keeper)
         except (Unreachable, ApiError) as error:
             raise httpx2.ConnectError(str(error)) from error  # which `openai` tries again
         certificate = attested.statement.tls_certificate
@@ -114,7 +107,7 @@ def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
 
 
 class Transport(httpx2.BaseTransport):
-    def __init__(self, url: str, policy: Callable[[], ReleasePolicy]) -> None:
+    def __init__(self, url: str, policy: PolicySource) -> None:
         self.pin = _Pin(url, policy, None, httpx2.Client)
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -133,9 +126,7 @@ class Transport(httpx2.BaseTransport):
 
 
 class AsyncTransport(httpx2.AsyncBaseTransport):
-    def __init__(
-        self, url: str, policy: Callable[[], ReleasePolicy], keeper: Keeper | None = None
-    ) -> None:
+    def __init__(self, url: str, policy: PolicySource, keeper: Keeper | None = None) -> None:
         self.pin = _Pin(url, policy, keeper, httpx2.AsyncClient)
 
     async def verify(

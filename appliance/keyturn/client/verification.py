@@ -3,20 +3,22 @@
 import os
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx2
 from pydantic import ValidationError
 
-from keyturn.client.http import TIMEOUT, api_error, connect, reaching
+from keyturn.client.http import TIMEOUT, api_error, connect, deadline, reaching
 from keyturn.client.keeper import Keeper
 from keyturn.client.verdict import Verdict
 from keyturn.errors import AttestationRefused, explain
-from keyturn.files import parse_toml, read_text
-from keyturn_attestation.claims import Check, Claims, Statement
+from keyturn.files import expand, parse_toml, read_text
+from keyturn_attestation.claims import AzureClaims, Check, Claims, Statement
 from keyturn_attestation.evidence import (
     CHALLENGE_SIZE,
     MAX_EVIDENCE_BYTES,
@@ -27,10 +29,19 @@ from keyturn_attestation.evidence import (
 from keyturn_attestation.roots import vendor_roots
 from keyturn_attestation.verify import appraisal, release
 from keyturn_attestation.verify.certificates import fingerprint
+from keyturn_policies.azure import KNOWN_ID_KEYS
 from keyturn_policies.release import ReleasePolicy
 
 EVIDENCE_SECONDS = 120
 TRUST_SECONDS = 86_400  # keys are revoked, and firmware ages, while an appliance runs
+
+PolicySource = Callable[[], ReleasePolicy]
+
+
+class _Answer(NamedTuple):
+    challenge: bytes
+    body: bytes
+    peer_certificate: bytes
 
 
 @dataclass(frozen=True)
@@ -48,8 +59,7 @@ class Attested:
 
 
 def load_policy(path: str | os.PathLike[str]) -> ReleasePolicy:
-    """Quick enough to call for each request."""
-    file = Path(path).expanduser()
+    file = expand(path)
     return _parse_policy(read_text(file), file)
 
 
@@ -58,28 +68,43 @@ def _parse_policy(text: str, path: Path) -> ReleasePolicy:
     return parse_toml(text, ReleasePolicy, path)
 
 
-def attest(url: str, policy: ReleasePolicy, keeper: Keeper | None = None) -> Attested:
+def read_once(path: str | os.PathLike[str]) -> PolicySource:
+    policy = load_policy(path)
+    return lambda: policy
+
+
+@cache
+def reread(path: str | Path) -> PolicySource:
+    """Quick enough to call for each request. A pipe can be read only once."""
+    return partial(load_policy, path) if expand(path).is_file() else read_once(path)
+
+
+def attest(url: str, policy: PolicySource, keeper: Keeper | None = None) -> Attested:
     """The way to everything that sends a secret: it returns only if the evidence is accepted."""
-    verdict = verify_live(url, policy)
+    answer = _fetch(url)
+    current = policy()  # only now, since the server chooses how long it takes
+    verdict = _judge(answer, current)
     if keeper and verdict.evidence:
         keeper.keep(verdict.evidence, verdict.accepted)
     if not (verdict.accepted and isinstance(verdict.claims, Claims) and verdict.evidence):
         raise AttestationRefused(verdict.reasons)
-    return Attested(verdict.claims.statement, verdict.evidence.statement, policy, time.time())
+    return Attested(verdict.claims.statement, verdict.evidence.statement, current, time.time())
 
 
 def verify_live(url: str, policy: ReleasePolicy) -> Verdict:
-    challenge = secrets.token_bytes(CHALLENGE_SIZE)
-    body, peer_certificate = _fetch(url, challenge)
+    return _judge(_fetch(url), policy)
+
+
+def _judge(answer: _Answer, policy: ReleasePolicy) -> Verdict:
     try:
-        evidence = AnyEvidence.model_validate_json(body).current
+        evidence = AnyEvidence.model_validate_json(answer.body).current
     except ValidationError as error:
         return Verdict.failed("evidence", f"malformed: {explain(error)}")
 
     checks, claims = _appraise(evidence, policy, datetime.now(UTC))
-    checks.insert(0, _check_freshness(challenge, evidence.challenge))
+    checks.insert(0, _check_freshness(answer.challenge, evidence.challenge))
     if claims:
-        checks.append(_check_tls_key(claims.statement.tls_certificate, peer_certificate))
+        checks.append(_check_tls_key(claims.statement.tls_certificate, answer.peer_certificate))
     return Verdict(checks, claims, evidence)
 
 
@@ -102,10 +127,27 @@ def _appraise(
         return [Check("roots", False, detail)], None
     roots = policy.simulated.roots if policy.simulated else vendor_roots()
     checks, claims = appraisal.verify(evidence, roots, at)
+    if (
+        claims
+        and isinstance(claims.cpu, AzureClaims)
+        and claims.cpu.snp.id_key not in KNOWN_ID_KEYS
+    ):
+        checks += _check_other_paravisor(claims.cpu.snp.id_key)
     if claims and policy.releases and not policy.pins(claims.cpu):
         signature, manifest = release.verify(evidence.release, policy.releases)
         checks, claims = checks + signature, claims.model_copy(update={"release": manifest})
     return checks + (policy.check(claims) if claims else []), claims
+
+
+def _check_other_paravisor(id_key: str) -> list[Check]:
+    """A paravisor can show any PCRs, so naming one is adding a root."""
+    if os.environ.get("KEYTURN_ALLOW_OTHER_PARAVISOR") == "1":
+        return []
+    detail = (
+        f"expected an ID key that keyturn knows as Microsoft's, found {id_key}; "
+        "set KEYTURN_ALLOW_OTHER_PARAVISOR=1 to let the policy name another paravisor"
+    )
+    return [Check("roots", False, detail)]
 
 
 def _check_freshness(sent: bytes, answered: bytes) -> Check:
@@ -122,17 +164,19 @@ def _check_tls_key(attested: bytes, peer: bytes) -> Check:
     return Check("tls key", False, f"a relay: expected certificate {expected}, found {found}")
 
 
-def _fetch(url: str, challenge: bytes) -> tuple[bytes, bytes]:
-    """The evidence and the server's certificate. Nothing is trusted yet, so no secret is sent."""
-    deadline = time.monotonic() + EVIDENCE_SECONDS
+def _fetch(url: str) -> _Answer:
+    """Nothing is trusted yet, so no secret is sent."""
+    challenge = secrets.token_bytes(CHALLENGE_SIZE)
     with (
         reaching(url),
+        deadline(EVIDENCE_SECONDS) as trace,
         connect(httpx2.Client, verify=False, timeout=TIMEOUT) as client,
         client.stream(
             "POST",
             f"{url}/v1/evidence",
             content=Challenge(challenge=challenge).model_dump_json(),
             headers={"content-type": "application/json", "accept-encoding": "identity"},
+            extensions={"trace": trace},
         ) as response,
     ):
         tls = response.extensions["network_stream"].get_extra_info("ssl_object")
@@ -140,9 +184,8 @@ def _fetch(url: str, challenge: bytes) -> tuple[bytes, bytes]:
         body = bytearray()
         for chunk in response.iter_raw():
             body += chunk
-            if len(body) > MAX_EVIDENCE_BYTES or time.monotonic() > deadline:
-                limits = f"{MAX_EVIDENCE_BYTES >> 20} MiB or {EVIDENCE_SECONDS} s"
-                raise AttestationRefused([f"evidence: takes more than {limits}"])
+            if len(body) > MAX_EVIDENCE_BYTES:
+                raise AttestationRefused([f"evidence: larger than {MAX_EVIDENCE_BYTES >> 20} MiB"])
     if response.status_code != 200:
         raise api_error(response.status_code, bytes(body))
-    return bytes(body), certificate
+    return _Answer(challenge, bytes(body), certificate)

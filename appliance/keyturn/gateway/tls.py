@@ -41,9 +41,5 @@ class TlsIdentity:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.num_tickets = 0  # keyturn's clients never resume a session
-        # One worker makes every handshake, and a client that prefers P-384 costs it six times as
-        # much. From 3.5 on, OpenSSL's own choice is post-quantum, which is worth its price.
-        if ssl.OPENSSL_VERSION_INFO < (3, 5):
-            context.set_ecdh_curve("X25519")
         context.load_cert_chain(self.file)
         return context

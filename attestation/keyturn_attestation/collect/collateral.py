@@ -6,7 +6,7 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, TypeVar, cast
+from typing import Literal, NoReturn, TypeVar, cast
 
 from keyturn_attestation.claims import Document, Roots
 from keyturn_attestation.collect.amd import Chip
@@ -30,6 +30,7 @@ log = logging.getLogger("keyturn")
 class Needs(Document):
     """Bare reports, from which a connected machine can tell what to fetch. None is secret."""
 
+    version: Literal[1] = 1
     parts: list[CpuEvidence | GpuEvidence]
 
 

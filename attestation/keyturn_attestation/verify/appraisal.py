@@ -44,7 +44,8 @@ def verify(evidence: Evidence, roots: Roots, at: datetime) -> tuple[list[Check],
     is fresh, only its author can tell.
     """
     nonce = gpu_nonce(merkle.root(evidence.challenge, evidence.path), evidence.statement)
-    checks, cpu = verify_cpu(evidence.cpu, cpu_report_data(nonce, evidence.gpus), roots, at)
+    report_data = cpu_report_data(nonce, evidence.gpus, evidence.release)
+    checks, cpu = verify_cpu(evidence.cpu, report_data, roots, at)
     gpus = []
     for number, part in enumerate(evidence.gpus):
         found, gpu = nvidia.verify(part, nonce, roots, at)

@@ -79,11 +79,15 @@ class _Statement(_Part):
     subject: list[_Subject]
 
 
-def verify_signature(artifact: bytes, bundle: bytes, signers: Signers) -> str:
-    """Says who signed, or raises InvalidEvidence."""
+def parse_unverified(bundle: bytes) -> _Bundle:
     if b'"base64Signature"' in bundle:
         raise InvalidEvidence("the bundle is in cosign's old format; sign with --new-bundle-format")
-    parts = read_json("the Sigstore bundle", bundle, _Bundle)
+    return read_json("the Sigstore bundle", bundle, _Bundle)
+
+
+def verify_signature(artifact: bytes, bundle: bytes, signers: Signers) -> str:
+    """Says who signed, or raises InvalidEvidence."""
+    parts = parse_unverified(bundle)
     signed, signature = _signed_content(artifact, parts)
     keys = [formats.load_pem_public_key(pem.encode()) for pem in signers.keys]
     if named := parts.verification_material.public_key:
@@ -99,7 +103,7 @@ def verify_signature(artifact: bytes, bundle: bytes, signers: Signers) -> str:
         content = (envelope.payload_type, envelope.payload) if envelope else artifact
         identity = keyless.signer(content, bundle.removeprefix(codecs.BOM_UTF8), keyless.ROOT)
         found = _shown(identity)
-        if identity in signers.identities:
+        if any(who.admits(identity) for who in signers.identities):
             return f"signed by {found}"
     expected = [*map(_shown, signers.identities), *(f"key {key_hint(key)}" for key in keys)]
     raise InvalidEvidence(
@@ -169,4 +173,5 @@ def _signs(key: PublicKeyTypes, signature: bytes, signed: bytes) -> bool:
 
 
 def _shown(identity: Identity) -> str:
-    return f"{identity.name} (issuer {identity.issuer})"
+    caller = "" if identity.ran_at_home else f", repository {identity.repository}"
+    return f"{identity.name} (issuer {identity.issuer}{caller})"

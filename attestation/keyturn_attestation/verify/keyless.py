@@ -14,6 +14,7 @@ from keyturn_attestation.errors import InvalidEvidence
 
 ROOT = Path(roots.__file__).with_name("sigstore.json")
 ISSUER = x509.ObjectIdentifier("1.3.6.1.4.1.57264.1.8")
+REPOSITORY = x509.ObjectIdentifier("1.3.6.1.4.1.57264.1.12")
 OLD_ISSUER = x509.ObjectIdentifier("1.3.6.1.4.1.57264.1.1")  # bare text, not DER
 
 
@@ -44,8 +45,10 @@ def _verifier(root: Path) -> Verifier:
 def _identity(certificate: x509.Certificate) -> Identity:
     (name,) = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     values = {extension.oid: extension.value for extension in certificate.extensions}
-    if ISSUER in values:
-        issuer = asn1.decode_der(str, values[ISSUER].public_bytes())
-    else:
-        issuer = values[OLD_ISSUER].public_bytes().decode()
-    return Identity(name=name.value, issuer=issuer)
+    texts = {
+        oid: asn1.decode_der(str, values[oid].public_bytes())
+        for oid in (ISSUER, REPOSITORY)
+        if oid in values
+    }
+    issuer = texts.get(ISSUER) or values[OLD_ISSUER].public_bytes().decode()
+    return Identity(name=name.value, issuer=issuer, repository=texts.get(REPOSITORY))

@@ -112,7 +112,7 @@ def _architecture(chain: Sequence[bytes]) -> Architecture:
         )
     name = name_of(load(chain[-2]))
     chip = re.search(r"\b([A-Z]{2})[0-9]", name)
-    family = chip[1] if chip else "GH"  # version 1 of the simulator names no chip
+    family = chip[1] if chip else "GH" * (name == "Simulated GPU identity")  # version 1 names none
     if family not in ARCHITECTURES:
         raise InvalidEvidence(f"expected a Hopper or Blackwell GPU, found one under {name!r}")
     return ARCHITECTURES[family]
