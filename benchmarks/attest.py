@@ -13,6 +13,7 @@ import time
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 from benchmarks.timing import medians_ms, report
 from keyturn.client.verification import attest, load_policy, verify_saved
@@ -31,6 +32,8 @@ from tests.support.appliance import Appliance
 from tests.support.models import placeholder_model
 
 VECTORS = Path(__file__).parents[2] / "shared" / "vectors"
+UV = Path(__file__).parents[1] / ".tools" / "bin" / "uv"
+PEER = "nv-local-gpu-verifier==2.7.3"
 CROWD = 1000
 
 
@@ -59,28 +62,33 @@ def simulated(appliance):
     return {"offline": offline, "over_tls": lambda: attest(appliance.url, lambda: policy)}
 
 
-def recorded():
-    """An H100 with each kind of CPU. No one moment suits all the files, so each has its own."""
+def read(name):
+    return (VECTORS / name).read_bytes()
 
-    def read(name):
-        return (VECTORS / name).read_bytes()
 
-    def passing(verifier, evidence, at):
-        def check():
-            checks, claims = verifier.verify(evidence, None, vendor_roots(), at)
-            # The RIMs' OCSP answers are two months newer, but their signatures are checked first.
-            faults = [c for c in checks if c.passed is False and "not yet valid" not in c.detail]
-            assert claims and not faults, faults
+def passing(verifier, evidence, at):
+    def check():
+        checks, claims = verifier.verify(evidence, None, vendor_roots(), at)
+        # The RIMs' OCSP answers are two months newer, but their signatures are checked first.
+        faults = [c for c in checks if c.passed is False and "not yet valid" not in c.detail]
+        assert claims and not faults, faults
 
-        return check
+    return check
 
+
+def h100(answers):
     gpu = GpuEvidence(
         report=read("nvidia/h100-550/report.bin"),
         chain=read_certificates(read("nvidia/h100-550/chain.pem")),
         driver_rim=read("nvidia/h100-550/driver-rim.xml"),
         vbios_rim=read("nvidia/h100-550/vbios-rim.xml"),
-        ocsp=[path.read_bytes() for path in (VECTORS / "nvidia/ocsp").iterdir()],
+        ocsp=[path.read_bytes() for path in answers],
     )
+    return passing(nvidia, gpu, datetime(2025, 8, 21, 12, tzinfo=UTC))
+
+
+def recorded():
+    """An H100 with each kind of CPU. No one moment suits all the files, so each has its own."""
     crl, july = read("snp/crl/milan.der"), datetime(2026, 7, 1, tzinfo=UTC)
     chain = snp.complete_chain([read("snp/milan-v2/vcek.der")], amd_authorities())
     bare = SnpEvidence(report=read("snp/milan-v2/report.bin"), chain=chain, crl=crl)
@@ -90,13 +98,29 @@ def recorded():
         collateral=read("tdx/v4-ccel/collateral.json").decode(),
         event_log=read("tdx/v4-ccel/ccel.bin"),
     )
-    h100 = passing(nvidia, gpu, datetime(2025, 8, 21, 12, tzinfo=UTC))
+    gpu = h100((VECTORS / "nvidia/ocsp").iterdir())
     cpus = {
         "snp": passing(snp, bare, july),
         "azure": passing(azure, wrapped, july),
         "tdx": passing(tdx, quote, datetime(2025, 11, 1, tzinfo=UTC)),
     }
-    return {f"h100_{name}": lambda cpu=cpu: (h100(), cpu()) for name, cpu in cpus.items()}
+    return {f"h100_{name}": lambda cpu=cpu: (gpu(), cpu()) for name, cpu in cpus.items()}
+
+
+def beside_nvidia(scratch):
+    """The H100 alone, without OCSP. The peer writes a log where it runs."""
+    script, files = Path(__file__).with_name("nvidia_peer.py"), VECTORS / "nvidia/h100-550"
+    environment = ["--isolated", "--no-project", "--python", sys.executable, "--with", PEER]
+    command = [UV, "run", "--quiet", *environment, "python", "-I", script, files]
+    with Popen(command, stdin=PIPE, stdout=PIPE, bufsize=0, cwd=scratch) as peer:
+
+        def theirs():
+            peer.stdin.write(b"\n")
+            assert peer.stdout.readline() == b"accepted\n"
+
+        ours = h100(answers=[])
+        turns = {"keyturn_first": lambda: (forget(), ours()), "keyturn_again": ours}
+        return medians_ms({"nvidia": theirs} | turns, 40)
 
 
 def challenge_body(challenge):
@@ -156,8 +180,9 @@ def main():
             first, again = first_and_again(actions)
         with running("slow_reports") as appliance:
             waited = crowd(appliance.start())
+        peer = {"gpu_alone_ms": beside_nvidia(scratch)} if VECTORS.is_dir() else {}
     results = {"verify_first_ms": first, "verify_again_ms": again, f"{CROWD}_challenges": waited}
-    report(results)
+    report(results | peer)
 
 
 if __name__ == "__main__":
