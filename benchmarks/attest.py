@@ -35,14 +35,19 @@ VECTORS = Path(__file__).parents[2] / "shared" / "vectors"
 UV = Path(__file__).parents[1] / ".tools" / "bin" / "uv"
 PEER = "nv-local-gpu-verifier==2.7.3"
 CROWD = 1000
+MEMORIES = {
+    value
+    for name, module in sys.modules.items()
+    if name.startswith("keyturn_attestation.verify")
+    for value in vars(module).values()
+    if hasattr(value, "cache_clear")
+}
 
 
 def forget():
     """Drop all that the verifiers remember of signatures they have checked."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("keyturn_attestation.verify"):
-            for value in vars(module).values():
-                getattr(value, "cache_clear", lambda: None)()
+    for memory in MEMORIES:
+        memory.cache_clear()
 
 
 def first_and_again(actions, rounds=40):

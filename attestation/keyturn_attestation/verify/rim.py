@@ -46,6 +46,7 @@ def verify(xml: bytes, roots: Collection[str], at: datetime) -> Rim:
     return _read_signed(xml, signer)
 
 
+@lru_cache(maxsize=4)
 def chain_of(xml: bytes) -> list[bytes]:
     """The signer's chain, unverified."""
     path = f"{DSIG}Signature/{DSIG}KeyInfo/{DSIG}X509Data/{DSIG}X509Certificate"
