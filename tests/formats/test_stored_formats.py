@@ -49,8 +49,11 @@ def test_version_2(make_appliance):
     for name in ("appliance.toml", "simulator.json"):
         shutil.copy(V2 / name, appliance.home.path)
     shutil.copytree(appliance.model, appliance.home.path / "m")
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     for source in ([appliance.start().url], [V2 / "evidence.json", "--at", "2027-01-04T15:00"]):
-        result = appliance.tenants.json("verify", *source, "--policy", V2 / "policy.toml")
+        result = appliance.tenants.json(
+            "verify", *source, "--policy", V2 / "policy.toml", **ascii_locale
+        )
         assert result["claims"]["release"] and {*result["unchecked"]} <= {"freshness", "tls key"}
 
 

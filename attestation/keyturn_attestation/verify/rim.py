@@ -129,7 +129,10 @@ def _signed_element(xml: bytes, signer: x509.Certificate) -> etree._Element:
         digest_algorithms=frozenset({DigestAlgorithm.SHA384}),
     )
     try:
-        result = XMLVerifier().verify(_parse(xml), x509_cert=signer, expect_config=expected)
+        # `_parse` checks the shape. signxml cannot read its own schema in every locale.
+        result = XMLVerifier().verify(
+            _parse(xml), x509_cert=signer, expect_config=expected, validate_schema=False
+        )
     except Exception:  # on malformed signatures signxml lets out lxml's errors and built-in ones
         raise InvalidEvidence("the RIM's signature does not match its contents") from None
     if isinstance(result, list) or result.signed_xml is None:
