@@ -16,7 +16,7 @@ from keyturn_attestation.errors import InvalidEvidence
 from keyturn_attestation.evidence import SignedManifest
 from keyturn_attestation.simulate import pki
 from keyturn_attestation.simulate import release as maker
-from keyturn_attestation.verify import keyless, release
+from keyturn_attestation.verify import bundles, keyless, release
 from tests.support import sigstore
 
 MANIFEST = Manifest(format="keyturn-release", version=1, release="1.9.0", images=["ab" * 48])
@@ -202,15 +202,15 @@ def test_a_bundle_of_another_shape_is_refused_with_its_cause():
 def test_a_published_bundle_holds_for_its_signer_and_subject_alone(published):
     artifact, bundle = published
     signers = Signers(identities=[PUBLISHER])
-    assert PUBLISHER.name in release.verify_signature(artifact, bundle, signers)
+    assert PUBLISHER.name in bundles.verify_signature(artifact, bundle, signers)
     with pytest.raises(InvalidEvidence, match=f"expected {WORKFLOW}.*, found {PUBLISHER.name}"):
-        release.verify_signature(artifact, bundle, BY_NAME)
+        bundles.verify_signature(artifact, bundle, BY_NAME)
     for changed in damaged(artifact):
         with pytest.raises(InvalidEvidence, match="another file"):
-            release.verify_signature(changed, bundle, signers)
+            bundles.verify_signature(changed, bundle, signers)
     for changed in list(damaged_bundles(bundle))[::23]:
         with pytest.raises(InvalidEvidence):
-            release.verify_signature(artifact, changed, signers)
+            bundles.verify_signature(artifact, changed, signers)
 
 
 def test_sigstore_loads_only_when_needed_and_uses_no_network_or_home(published, tmp_path):
@@ -218,7 +218,7 @@ def test_sigstore_loads_only_when_needed_and_uses_no_network_or_home(published, 
     script = f"""
 import sys
 from keyturn_attestation.claims import Identity, Signers
-from keyturn_attestation.verify.release import verify_signature
+from keyturn_attestation.verify.bundles import verify_signature
 def offline(event, _):
     if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
         raise SystemExit(event)

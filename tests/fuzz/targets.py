@@ -21,6 +21,7 @@ from keyturn_attestation.simulate import release as signing
 from keyturn_attestation.verify import (
     appraisal,
     azure,
+    bundles,
     event_log,
     nvidia,
     ocsp,
@@ -106,7 +107,7 @@ def targets():
     def signed_release(both):
         text, _, bundle = both.partition(b"\0")
         release.parse_unverified(text)
-        release.verify_signature(text, bundle, signers)
+        bundles.verify_signature(text, bundle, signers)
         assert text == signed.manifest
 
     def document(text):

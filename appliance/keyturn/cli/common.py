@@ -23,6 +23,9 @@ UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY, "y": 365 * DAY}
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Url = Annotated[str, typer.Option("--url", metavar="URL", help="The appliance, https://HOST:PORT.")]
 Policy = Annotated[Path, typer.Option(metavar="FILE", help="The release policy, a TOML file.")]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Default: appliance.toml in the home.")
+]
 At = Annotated[
     str | None, typer.Option(metavar="TIME", help="Judge at this time (ISO 8601, UTC), not now.")
 ]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keyturn.cli.common import Json, progress, show, show_checks
+from keyturn.cli.common import Config, Json, progress, show, show_checks
 from keyturn.errors import InputError, KeyturnError
 
 if TYPE_CHECKING:
@@ -17,9 +17,7 @@ APPLIANCE_PACKAGES = ("vllm", "torch", "flask", "gevent", "gunicorn", "pynvml")
 
 
 def doctor(
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: appliance.toml in the home.")
-    ] = None,
+    config: Config = None,
     as_json: Json = False,
 ) -> None:
     """Say what this machine lacks to serve on real hardware."""

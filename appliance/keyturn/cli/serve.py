@@ -1,16 +1,14 @@
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from keyturn.cli.common import Config
 from keyturn.errors import InputError, KeyturnError
 
 
 def serve(
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Default: appliance.toml in the home.")
-    ] = None,
+    config: Config = None,
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Simulate the hardware, and listen on loopback.")
     ] = False,

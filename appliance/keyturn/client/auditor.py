@@ -15,7 +15,7 @@ from keyturn_attestation.claims import Check, Signers
 from keyturn_attestation.errors import InvalidEvidence
 from keyturn_attestation.evidence import MAX_OCSP_ANSWERS, GpuEvidence, SnpEvidence, TdxEvidence
 from keyturn_attestation.roots import amd_authorities, vendor_roots
-from keyturn_attestation.verify import azure, nvidia, release, snp, tdx
+from keyturn_attestation.verify import azure, bundles, nvidia, snp, tdx
 from keyturn_attestation.verify.certificates import MAX_CHAIN_LENGTH, read_certificates
 from keyturn_policies.azure import KNOWN_ID_KEYS
 from keyturn_policies.hardware import AzureRules, HardwareRules, SnpRules, TdxRules
@@ -123,7 +123,7 @@ def check_sigstore(artifact: Path, bundle: Path, signers: Signers | None) -> Ver
     if signers is None:
         raise InputError("name the signer with --key, or with both --identity and --issuer")
     try:
-        signer = release.verify_signature(read_bytes(artifact), read_bytes(bundle), signers)
+        signer = bundles.verify_signature(read_bytes(artifact), read_bytes(bundle), signers)
     except InvalidEvidence as error:
         return Verdict.failed("signature", str(error))
     return Verdict([Check("signature", True, signer)], signers)

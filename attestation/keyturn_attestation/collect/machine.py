@@ -3,7 +3,7 @@
 import secrets
 import threading
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from keyturn_attestation.claims import Check, GpuMode
 from keyturn_attestation.collect.collateral import Collateral
@@ -56,8 +56,7 @@ class Machine:
             if claims:  # NVIDIA is not asked about what is not its GPU
                 found = self._verify_completely(bare, nonce)
                 gpus.append(claims)
-            label = f"GPU {number}: " * (len(reports) > 1)
-            checks += [replace(check, detail=label + check.detail) for check in found]
+            checks += appraisal.of_gpu(found, number, len(reports))
         checks.check("gpu mode", appraisal.verify_gpu_mode, mode, gpus)
         return appraisal.required(checks)
 

@@ -49,13 +49,12 @@ def verify(evidence: Evidence, roots: Roots, at: datetime) -> tuple[list[Check],
     gpus = []
     for number, part in enumerate(evidence.gpus):
         found, gpu = nvidia.verify(part, nonce, roots, at)
-        label = f"GPU {number}: " if len(evidence.gpus) > 1 else ""
-        checks += [replace(check, detail=label + check.detail) for check in found]
+        checks += of_gpu(found, number, len(evidence.gpus))
         gpus += [gpu] if gpu else []
 
     claims = None
     bound = all(check.passed for check in checks if check.name in BINDINGS)
-    authentic = cpu and len(gpus) == len(evidence.gpus) and bound
+    authentic = bound and len(gpus) == len(evidence.gpus)
     if cpu and authentic and (statement := checks.attempt("statement", _parse, evidence.statement)):
         checks.check("gpu mode", verify_gpu_mode, statement.gpu_mode, gpus)
         claims = Claims(simulated=roots.simulated, statement=statement, cpu=cpu, gpus=gpus)
@@ -89,6 +88,11 @@ def verify_gpu_mode(mode: GpuMode | None, gpus: Sequence[GpuClaims] = ()) -> str
     if any(faults.values()):
         raise InvalidEvidence("; ".join(fault for fault in faults if faults[fault]))
     return "confidential, with developer tools off"
+
+
+def of_gpu(checks: Sequence[Check], number: int, count: int) -> list[Check]:
+    label = f"GPU {number}: " if count > 1 else ""
+    return [replace(check, detail=label + check.detail) for check in checks]
 
 
 def required(checks: Sequence[Check]) -> list[Check]:

@@ -6,8 +6,6 @@ from keyturn_attestation.evidence import SignedManifest
 from keyturn_attestation.verify.bundles import read_json, verify_signature
 from keyturn_attestation.verify.checklist import Checklist
 
-__all__ = ["parse_unverified", "verify", "verify_signature"]
-
 CHECK = "release manifest"
 
 
