@@ -88,7 +88,11 @@ def passed_on(error: dict[str, Any], status: int) -> ApiError:
 
 
 def call(
-    path: Path, route: str, body: bytes | None = None, headers: Mapping[str, str] = {}
+    path: Path,
+    route: str,
+    body: bytes | None = None,
+    headers: Mapping[str, str] = {},
+    timeout: float = CALL_SECONDS,
 ) -> bytes:
-    with closing(UnixConnection(path, CALL_SECONDS)) as connection:
+    with closing(UnixConnection(path, timeout)) as connection:
         return connection.fetch(route, body, headers)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from keyturn.errors import ApiError, KeyturnError
 from keyturn.files import home, private_folder, read_text, read_toml
 from keyturn.model_files import link_model
-from keyturn.runtime import Runtime, UnixConnection
+from keyturn.runtime import Runtime, call
 from keyturn.settings import Settings
 
 RESTART_SECONDS = 1
@@ -167,8 +167,7 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
 
 def _engine_answers(runtime: Runtime) -> bool:
     try:
-        with closing(UnixConnection(runtime.engine, timeout=1)) as engine:
-            return bool(engine.fetch("/release-key", None, {}))
+        return bool(call(runtime.engine, "/release-key", timeout=1))  # a stop must not wait long
     except ApiError:
         return False
 

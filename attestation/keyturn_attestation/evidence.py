@@ -18,10 +18,11 @@ from keyturn_attestation.claims import Document, GpuMode
 CHALLENGE_SIZE = 32
 MAX_EVIDENCE_BYTES = 2 << 20
 MAX_GPUS = 8
+MAX_CHAIN_LENGTH = 8
 MAX_OCSP_ANSWERS = 24
 
 Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
-Chain = Annotated[list[bytes], Field(max_length=8)]
+Chain = Annotated[list[bytes], Field(max_length=MAX_CHAIN_LENGTH)]
 
 
 class Challenge(Document):

@@ -17,18 +17,10 @@ from keyturn.engine.audit.rows import NO_GUESS, Vocabulary
 from keyturn.errors import InputError
 from keyturn_kernels.layout import Layout
 from tests.support.appliance import HOOKS, KEYTURN
-from tests.support.models import placeholder_model, tiny_model
+from tests.support.models import DEEPSEEK, placeholder_model, tiny_model
 
 TYPES = ("bfloat16", "fp8")
-LATENT = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 32,
-    "q_lora_rank": None,
-    "qk_rope_head_dim": 16,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 24,
-    "first_k_dense_replace": 2,
-}
+LATENT = DEEPSEEK | {"first_k_dense_replace": 2}  # both layers dense
 LAYOUT = Layout((16, 16), torch.bfloat16)
 
 
@@ -116,7 +108,7 @@ def test_the_dumps_hold_the_prompts_rows(repeated_nonces):
 
 @pytest.mark.engine
 def test_latent_attention_as_a_table(tmp_path):
-    model = tiny_model(tmp_path / "m", "DeepseekV3", **LATENT)
+    model = tiny_model(tmp_path / "m", **LATENT)
     header, *lines = audit("--model", model, "--tokens", 500).stdout.splitlines()
     assert header.split()[2:] == ["norms", "inner", "products", "known", "prompt", "xor"]
     for mode, _, *shares in map(str.split, lines[:6]):

@@ -6,6 +6,7 @@ from keyturn.errors import KeyturnError
 from keyturn.files import home
 from keyturn.settings import Settings
 from keyturn_attestation import roots
+from keyturn_attestation.claims import Check
 from keyturn_attestation.collect.collateral import Collateral
 from keyturn_attestation.collect.devices import KINDS, Devices, survey
 from keyturn_attestation.collect.machine import Machine
@@ -21,13 +22,13 @@ def obstacles() -> list[str]:
     Developer tools are no obstacle: `start` refuses them, and also makes the GPU not ready.
     """
     checks, devices = survey()
-    return [] if devices else [check.detail for check in checks if check.passed is False]
+    return [] if devices else _lacking(checks)
 
 
 def start(settings: Settings) -> Hardware:
-    _, devices = survey()
+    checks, devices = survey()
     if devices is None:
-        raise KeyturnError(", and ".join(obstacles()))
+        raise KeyturnError(", and ".join(_lacking(checks)))
     real = machine(devices, settings.collateral)
     real.start()
     log.info("verified this machine (%s), and its GPUs are ready", KINDS[devices.platform])
@@ -36,3 +37,7 @@ def start(settings: Settings) -> Hardware:
 
 def machine(devices: Devices, settings: CollateralSettings) -> Machine:
     return Machine(devices, Collateral(settings, home() / "collateral", roots.vendor_roots()))
+
+
+def _lacking(checks: list[Check]) -> list[str]:
+    return [check.detail for check in checks if check.passed is False]

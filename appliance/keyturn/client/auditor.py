@@ -8,21 +8,29 @@ from typing import ParamSpec, TypeVar
 
 from pydantic import ConfigDict
 
+from keyturn.client.manifests import NAME_A_SIGNER
 from keyturn.client.verdict import Verdict
 from keyturn.errors import InputError
 from keyturn.files import expand, read_bytes, read_text, read_toml
-from keyturn_attestation.claims import Check, Signers
+from keyturn_attestation.claims import Check, Document, Signers
 from keyturn_attestation.errors import InvalidEvidence
-from keyturn_attestation.evidence import MAX_OCSP_ANSWERS, GpuEvidence, SnpEvidence, TdxEvidence
+from keyturn_attestation.evidence import (
+    MAX_CHAIN_LENGTH,
+    MAX_OCSP_ANSWERS,
+    GpuEvidence,
+    SnpEvidence,
+    TdxEvidence,
+)
 from keyturn_attestation.roots import amd_authorities, vendor_roots
 from keyturn_attestation.verify import azure, bundles, nvidia, snp, tdx
-from keyturn_attestation.verify.certificates import MAX_CHAIN_LENGTH, read_certificates
+from keyturn_attestation.verify.certificates import read_certificates
 from keyturn_policies.azure import KNOWN_ID_KEYS
 from keyturn_policies.hardware import AzureRules, HardwareRules, SnpRules, TdxRules
 from keyturn_policies.release import ReleasePolicy
 
 Arguments = ParamSpec("Arguments")
 Rules = TypeVar("Rules")
+Claimed = TypeVar("Claimed", bound=Document)
 
 # Looser than a tenant's defaults: an auditor's files may be old, and from anybody's machine.
 DEFAULT_SNP = SnpRules(signers=["vcek", "vlek"], alias_check=False)
@@ -62,8 +70,7 @@ def check_snp(
     # AMD's intermediates ship with its roots, so only the leaf is taken from the file.
     chain = snp.complete_chain(_chain(certificate)[:1], amd_authorities())
     evidence = SnpEvidence(report=read_bytes(report), chain=chain, crl=_optional(crl))
-    checks, claims = snp.verify(evidence, expected, vendor_roots(), at)
-    return Verdict(checks + (rules.check(claims) if claims else []), claims)
+    return _verdict(*snp.verify(evidence, expected, vendor_roots(), at), rules.check)
 
 
 @_refusing
@@ -79,8 +86,7 @@ def check_tdx(
     evidence = TdxEvidence(
         quote=read_bytes(quote), collateral=read_text(collateral), event_log=_optional(event_log)
     )
-    checks, claims = tdx.verify(evidence, expected, vendor_roots(), at)
-    return Verdict(checks + (rules.check(claims) if claims else []), claims)
+    return _verdict(*tdx.verify(evidence, expected, vendor_roots(), at), rules.check)
 
 
 @_refusing
@@ -90,8 +96,7 @@ def check_azure(
     rules, expected = _rules(policy, "azure", DEFAULT_AZURE), _hex("--nonce", nonce)
     evidence = azure.from_trustee(read_text(file).encode())
     evidence = evidence.model_copy(update={"crl": _optional(crl)})
-    checks, claims = azure.verify(evidence, expected, vendor_roots(), at)
-    return Verdict(checks + (rules.check(claims) if claims else []), claims)
+    return _verdict(*azure.verify(evidence, expected, vendor_roots(), at), rules.check)
 
 
 @_refusing
@@ -115,18 +120,23 @@ def check_nvidia(
         vbios_rim=_optional(vbios_rim),
         ocsp=[read_bytes(answer) for answer in answers],
     )
-    checks, claims = nvidia.verify(evidence, expected, vendor_roots(), at)
-    return Verdict(checks + (rules.check(claims) if claims else []), claims)
+    return _verdict(*nvidia.verify(evidence, expected, vendor_roots(), at), rules.check)
 
 
 def check_sigstore(artifact: Path, bundle: Path, signers: Signers | None) -> Verdict:
     if signers is None:
-        raise InputError("name the signer with --key, or with both --identity and --issuer")
+        raise InputError(NAME_A_SIGNER)
     try:
         signer = bundles.verify_signature(read_bytes(artifact), read_bytes(bundle), signers)
     except InvalidEvidence as error:
         return Verdict.failed("signature", str(error))
     return Verdict([Check("signature", True, signer)], signers)
+
+
+def _verdict(
+    checks: list[Check], claims: Claimed | None, rules: Callable[[Claimed], list[Check]]
+) -> Verdict:
+    return Verdict(checks + (rules(claims) if claims else []), claims)
 
 
 def _rules(policy: Path | None, table: str, default: Rules) -> Rules:

@@ -10,6 +10,8 @@ from keyturn.files import read_json, read_signed_manifest, read_text
 from keyturn_attestation.claims import Identity, Manifest, Signers
 from keyturn_attestation.verify import release
 
+NAME_A_SIGNER = "name the signer with --key, or with both --identity and --issuer"
+
 
 @dataclass(frozen=True)
 class Release:
@@ -46,12 +48,9 @@ def named_signers(
     keyless = {field: text.strip() for field, text in typed.items() if text is not None}
     if not (keyless or key):
         return None
+    if key and keyless:
+        raise InputError(NAME_A_SIGNER)
     try:
-        if key and not keyless:
-            return Signers(keys=[read_text(key)])
-        if not key:
-            return Signers(identities=[Identity(**keyless)])
+        return Signers(keys=[read_text(key)]) if key else Signers(identities=[Identity(**keyless)])
     except ValidationError as error:
-        if key:
-            raise InputError(f"{key} {problems(error)[0][1]}") from None
-    raise InputError("name the signer with --key, or with both --identity and --issuer")
+        raise InputError(f"{key} {problems(error)[0][1]}" if key else NAME_A_SIGNER) from None

@@ -13,6 +13,7 @@ from keyturn_attestation.collect.nvml import Nvml
 from keyturn_attestation.collect.vtpm import Vtpm
 from keyturn_attestation.errors import CollectionFailed, InvalidEvidence
 from keyturn_attestation.evidence import (
+    MAX_CHAIN_LENGTH,
     AzureEvidence,
     CpuEvidence,
     GpuEvidence,
@@ -21,7 +22,7 @@ from keyturn_attestation.evidence import (
     quote_nonce,
 )
 from keyturn_attestation.verify import event_log, snp, spdm, tdx
-from keyturn_attestation.verify.certificates import MAX_CHAIN_LENGTH, read_certificates
+from keyturn_attestation.verify.certificates import read_certificates
 
 ROOT = Path("/")
 GUEST_DEVICES: dict[Platform, str] = {"snp": "sev-guest", "tdx": "tdx_guest"}

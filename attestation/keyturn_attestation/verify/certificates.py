@@ -17,8 +17,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.utils import CryptographyDeprecationWarning
 
 from keyturn_attestation.errors import InvalidEvidence
+from keyturn_attestation.evidence import MAX_CHAIN_LENGTH
 
-MAX_CHAIN_LENGTH = 8
 MAX_CERTIFICATE_BYTES = 8 << 10
 CLOCK_SKEW = timedelta(minutes=5)  # revocation data may be newer than the verifier's clock
 

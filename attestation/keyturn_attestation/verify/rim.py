@@ -11,7 +11,8 @@ from cryptography import x509
 from lxml import etree
 
 from keyturn_attestation.errors import InvalidEvidence
-from keyturn_attestation.verify.certificates import MAX_CHAIN_LENGTH, name_of, verify_chain
+from keyturn_attestation.evidence import MAX_CHAIN_LENGTH
+from keyturn_attestation.verify.certificates import name_of, verify_chain
 from keyturn_attestation.verify.ocsp import is_responder
 
 SWID = "{http://standards.iso.org/iso/19770/-2/2015/schema.xsd}"
