@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from keyturn.catalogue import Catalogue
 from keyturn.errors import ApiError, engine_unavailable
 from keyturn.files import read_toml
 from keyturn.settings import Settings
+from keyturn_attestation.claims import Sharing
 
 CALL_SECONDS = 60
 
@@ -29,6 +31,15 @@ class Runtime:
         return self.folder / "model"
 
     @property
+    def catalogue_file(self) -> Path:
+        return self.folder / "catalogue.json"
+
+    @property
+    def parked(self) -> Path:
+        """A link to the folder for parked files."""
+        return self.folder / "parked"
+
+    @property
     def attester(self) -> Path:
         return self.folder / "attester.sock"
 
@@ -42,6 +53,12 @@ class Runtime:
 
     def settings(self) -> Settings:
         return read_toml(self.settings_file, Settings)
+
+    def catalogue(self) -> Catalogue:
+        return Catalogue.model_validate_json(self.catalogue_file.read_bytes())
+
+    def sharing(self) -> Sharing:
+        return Sharing(catalogue=self.catalogue().digest, pool_q=self.settings().sharing.pool_q)
 
 
 class UnixConnection(http.client.HTTPConnection):

@@ -11,6 +11,9 @@ from keyturn.files import expand
 from keyturn_attestation.claims import CacheMode, Document
 from keyturn_attestation.collect.sources import CollateralSettings
 from keyturn_policies.pins import Operator
+from keyturn_policies.sharing import DEFAULT_Q, ITEM_TOKENS, WEEK
+
+TypedPath = Annotated[Path, Field(strict=False)]
 
 
 class EngineSettings(Document):
@@ -29,6 +32,21 @@ class EngineSettings(Document):
         return self
 
 
+class ParkingSettings(Document):
+    ram_mib: int = Field(default=1024, ge=0)
+    disk_mib: int = Field(default=15 * 1024, ge=0)
+    tenant_mib: int | None = Field(default=None, ge=1)  # default: a sixteenth of the two
+    keep_hours: float = Field(default=WEEK / 3600, gt=0, le=WEEK / 3600)
+    folder: TypedPath | None = None
+
+
+class SharingSettings(Document):
+    catalogue: TypedPath | None = None
+    pool_q: float = Field(default=DEFAULT_Q, ge=0, le=1)
+    pool_mib: int | None = Field(default=None, ge=1)  # default: up to a quarter of the cache
+    sponsor_tokens: int = Field(default=4096, ge=ITEM_TOKENS, le=1 << 20)
+
+
 class Settings(Document):
     version: Literal[1] = 1
     model: str = Field(min_length=1)
@@ -38,18 +56,25 @@ class Settings(Document):
     host: Annotated[str, AfterValidator(lambda text: str(ip_address(text.strip())))] = "0.0.0.0"
     port: int = Field(default=8443, ge=0, le=65535)
     cache_mode: CacheMode = "sealed"
-    release: Annotated[Path, Field(strict=False)] | None = None
+    release: TypedPath | None = None
     engine: EngineSettings = EngineSettings()
+    parking: ParkingSettings = ParkingSettings()
+    sharing: SharingSettings = SharingSettings()
     collateral: CollateralSettings = CollateralSettings()
 
     def relative_to(self, origin: Path) -> Self:
-        """With the paths that the attester reads resolved from the settings' own folder."""
+        """With its paths resolved from the settings' own folder."""
 
-        def resolved(path: Path | None) -> Path | None:
-            return path and origin / expand(path)
+        def resolved(table: Document, name: str) -> dict[str, Path | None]:
+            path = getattr(table, name)
+            return {name: path and origin / expand(path)}
 
-        collateral = self.collateral.model_copy(update={"folder": resolved(self.collateral.folder)})
-        return self.model_copy(update={"release": resolved(self.release), "collateral": collateral})
+        paths = {"collateral": "folder", "parking": "folder", "sharing": "catalogue"}
+        tables = {
+            name: (table := getattr(self, name)).model_copy(update=resolved(table, path))
+            for name, path in paths.items()
+        }
+        return self.model_copy(update=tables | resolved(self, "release"))
 
     @property
     def model_name(self) -> str:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from keyturn.catalogue import Catalogue
 from keyturn.errors import ApiError, KeyturnError
 from keyturn.files import home, private_folder, read_text, read_toml
 from keyturn.model_files import link_model
@@ -126,6 +127,7 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
         # All parts work from the one copy that the attester hashes.
         runtime.settings_file.write_text(read_text(config), encoding="utf-8")
         settings = runtime.settings()
+        _lay_out_caches(runtime, settings.relative_to(config.parent.absolute()))
         with stop.interrupting():
             link_model(settings.model, config.parent, runtime.model, settings.revision)
 
@@ -163,6 +165,13 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
             time.sleep(0.1)
         stop.exit_if_asked()  # a service manager may have signalled every process at once
         raise KeyturnError("the attester stopped, and the appliance cannot go on without it")
+
+
+def _lay_out_caches(runtime: Runtime, settings: Settings) -> None:
+    published = settings.sharing.catalogue
+    catalogue = read_toml(published, Catalogue) if published else Catalogue(prompts={})
+    runtime.catalogue_file.write_bytes(catalogue.model_dump_json().encode())
+    runtime.parked.symlink_to(private_folder(settings.parking.folder or home() / "parked"))
 
 
 def _engine_answers(runtime: Runtime) -> bool:

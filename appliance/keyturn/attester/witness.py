@@ -6,7 +6,7 @@ import threading
 
 from keyturn.errors import engine_unavailable
 from keyturn.runtime import Runtime, call
-from keyturn_attestation.claims import GpuMode, Sharing, Statement
+from keyturn_attestation.claims import GpuMode, Statement
 from keyturn_attestation.model_digest import file_stamps, model_digest
 
 log = logging.getLogger("keyturn")
@@ -21,6 +21,7 @@ class Witness:
         self._model_stamps = file_stamps(runtime.model)
         self.model = model_digest(runtime.model)
         self.settings = runtime.settings()
+        self._sharing = runtime.sharing()
         self._lock = threading.Lock()
         self._engine = b""
         self._model_unchanged = False
@@ -33,7 +34,7 @@ class Witness:
             model_name=self.settings.model_name,
             settings=f"sha256:{self._settings_digest}",
             cache_mode=self.settings.cache_mode,
-            sharing=Sharing(),
+            sharing=self._sharing,
             operator=self.settings.operator,
             gpu_mode=gpu_mode,
         ).model_dump_json()

@@ -4,7 +4,18 @@ import sys
 
 import typer
 
-from keyturn.cli import audit, doctor, evidence, operator, policy, proxy, serve, tenant, verify
+from keyturn.cli import (
+    audit,
+    doctor,
+    evidence,
+    operator,
+    policy,
+    proxy,
+    serve,
+    sharing,
+    tenant,
+    verify,
+)
 from keyturn.cli.common import group, show_error
 from keyturn.errors import KeyturnError
 
@@ -19,6 +30,7 @@ app.add_typer(tenant.app, name="tenant")
 app.add_typer(policy.app, name="policy")
 app.add_typer(evidence.app, name="evidence")
 app.add_typer(audit.app, name="audit")
+app.add_typer(sharing.app, name="sharing")
 
 
 def _show_version(asked: bool) -> None:

@@ -12,10 +12,11 @@ from pydantic import model_validator
 from keyturn.errors import InputError, KeyturnError
 from keyturn.files import home, read_json, write_json
 from keyturn.protocol.invite import NAME, NAME_RULE
-from keyturn.protocol.record import Record, SharingLevel
+from keyturn.protocol.record import Record
 from keyturn.protocol.sealing import TenantKeys
 from keyturn.protocol.signing import BadSignature, Secret, public_key, tenant_id
 from keyturn_attestation.claims import Document
+from keyturn_policies.sharing import Level
 
 ERASED = "this tenant is erased, and has no key; `keyturn tenant release` starts afresh"
 
@@ -30,7 +31,7 @@ class KeyFile(Document):
     record: str
 
     @classmethod
-    def generate(cls, url: str, policy: Path, sharing: SharingLevel) -> Self:
+    def generate(cls, url: str, policy: Path, sharing: Level) -> Self:
         identity, releaser, cache, storage, seed = (secrets.token_bytes(32) for _ in range(5))
         return cls(
             url=url,

@@ -12,10 +12,11 @@ from keyturn.client.transport import Channel
 from keyturn.client.verification import Attested, attest, reread
 from keyturn.errors import ApiError, InputError, KeyturnError, Unreachable
 from keyturn.protocol.invite import Invite
-from keyturn.protocol.record import CLOCK_SKEW_SECONDS, Revocations, SharingLevel
+from keyturn.protocol.record import CLOCK_SKEW_SECONDS, Revocations
 from keyturn.protocol.sealing import seal
 from keyturn.protocol.signing import BadSignature, public_key
 from keyturn.protocol.visit import Proof, Receipt, Visit
+from keyturn_policies.sharing import Level
 
 ATTEMPTS = 6
 
@@ -31,7 +32,7 @@ class Tenant:
         self._channel: Channel[httpx2.Client] | None = None
         self.keeper: Keeper | None = None
 
-    def onboard(self, invite: str, sharing: SharingLevel) -> Receipt:
+    def onboard(self, invite: str, sharing: Level) -> Receipt:
         """Safe to run again: the key file is made once, before the appliance hears of it."""
         assert self.url and self.policy
         reread(self.policy)()

@@ -10,13 +10,13 @@ from pydantic import Field
 
 from keyturn.protocol.signing import PublicKey, Signed
 from keyturn.protocol.tokens import Token, TokenId, UserId, issued_ms
-from keyturn_attestation.claims import Document
+from keyturn_attestation.claims import Document, Sharing
+from keyturn_policies.sharing import Level
 
 MAX_REVOCATIONS = 10_000
 MAX_LINEAGE = 64
 CLOCK_SKEW_SECONDS = 60  # how far the clocks of a tenant's machines may differ
 
-SharingLevel = Literal["private", "catalogue", "pool"]
 GenerationId = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 
 
@@ -58,7 +58,7 @@ class Record(Signed):
     version: Literal[1] = 1
     number: int = Field(ge=1)
     releaser: PublicKey  # signs visits; it cannot sign tokens or records
-    sharing: SharingLevel = "private"
+    sharing: Level = "private"
     revocations: Revocations = Revocations()
     # Left out while unused, so that a record from before they existed signs to the same text.
     generation: int = Field(default=0, ge=0, exclude_if=not_)
@@ -66,6 +66,7 @@ class Record(Signed):
     # Random ids of this generation, first, and of those that it grew from. Counting alone cannot
     # tell a copy that is behind from one that has rotated or erased on its own.
     lineage: list[GenerationId] = Field(default=[], max_length=MAX_LINEAGE, exclude_if=not_)
+    accepted: Sharing = Field(default=Sharing(), exclude_if=lambda terms: terms == Sharing())
 
     def may_replace(self, held: "Record") -> bool:
         """A higher number is not enough: it may come from a copy that missed a change."""

@@ -1,0 +1,1 @@
+"""The guessing game, which measures how much a sharing policy tells an adversary."""
