@@ -32,7 +32,7 @@ TOKEN = "the-secret-token"
 
 def onboard(url, policy):
     operator.init("model")
-    tenant.Tenant("a", url, policy).onboard(operator.invite("a", "default", 60), "private")
+    tenant.Tenant("a", url, policy).onboard(operator.invite("a", "default", 60))
 
 
 def sync_client(url, policy):

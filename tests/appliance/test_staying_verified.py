@@ -34,7 +34,7 @@ def policy(tmp_path):
 def tenant(impostor, policy):
     operator.init("model")
     tenant = Tenant("a", impostor.url, policy)
-    tenant.onboard(operator.invite("a", "default", 60), "private")
+    tenant.onboard(operator.invite("a", "default", 60))
     return tenant
 
 

@@ -184,13 +184,13 @@ class Appliance:
     def invite(self, name, *options):
         return self.home.run("operator", "invite", name, *options).stdout.strip()
 
-    def run_onboard(self, name, invite, *, url=None, policy=None, **options):
-        place = "--url", url or self.url, "--policy", policy or self.policy
-        return self.tenants.run("tenant", "onboard", name, "--invite", invite, *place, **options)
+    def run_onboard(self, name, invite, *more, url=None, policy=None, **options):
+        more += "--invite", invite, "--url", url or self.url, "--policy", policy or self.policy
+        return self.tenants.run("tenant", "onboard", name, *more, **options)
 
-    def onboard(self, name):
+    def onboard(self, name, *options):
         """Returns a token."""
-        self.run_onboard(name, self.invite(name))
+        self.run_onboard(name, self.invite(name), *options)
         return self.tenants.token(name)
 
     def openai(self, token):

@@ -33,6 +33,13 @@ OtherUrl = Annotated[
 OtherPolicy = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Instead of the remembered policy.")
 ]
+Level = Literal["private", "catalogue", "pool"]  # the policy's own is slow to import
+Q = Annotated[
+    float | None,
+    typer.Option(
+        "--q", metavar="Q", help="For pool: the highest chance of being a sponsor. At first 0.02."
+    ),
+]
 
 
 @app.command()
@@ -42,16 +49,46 @@ def onboard(
     invite: Annotated[str, typer.Option(metavar="CODE", help="From the operator.")],
     policy: Policy,
     sharing: Annotated[
-        Literal["private", "catalogue", "pool"], typer.Option(help="Which caches to read.")
-    ] = "private",
+        Level | None, typer.Option(help="Which caches to read. A new tenant is private.")
+    ] = None,
+    q: Q = None,
     as_json: Json = False,
 ) -> None:
     """Make a key file, verify, register and release. Safe to run again."""
-    tenant = _tenant(name, url, policy)
+    from keyturn.client.levels import typed_choice
+
+    tenant, choice = _tenant(name, url, policy), typed_choice(sharing, q)
     with progress("Verifying, registering and releasing"):
-        receipt = tenant.onboard(invite, sharing)
-    text = f"Onboarded {name}, and released its key.\nBack up {tenant.store.path}"
+        receipt = tenant.onboard(invite, choice)
+    text = (
+        f"Onboarded {name}, and released its key.\n{tenant.terms.explanation(name)}\n"
+        f"Back up {tenant.store.path}"
+    )
     show(_standing(tenant, receipt), as_json, text)
+
+
+@app.command()
+def sharing(
+    name: Name,
+    level: Annotated[Level | None, typer.Argument(help="Left out, nothing changes.")] = None,
+    q: Q = None,
+    url: OtherUrl = None,
+    policy: OtherPolicy = None,
+    as_json: Json = False,
+) -> None:
+    """Show or change which caches this tenant shares."""
+    from keyturn.client.keyfile import KeyFile
+    from keyturn.client.levels import typed_choice
+
+    tenant, choice = _tenant(name, url, policy), typed_choice(level, q)
+    if level == "private":
+        tenant.store.update(KeyFile.private)
+        with _sending("level"):
+            receipt = tenant.visit()
+    else:
+        with progress("Verifying"):
+            receipt = tenant.choose(choice) if choice else tenant.visit()
+    show(_standing(tenant, receipt), as_json, tenant.terms.explanation(name))
 
 
 @app.command()
@@ -199,7 +236,7 @@ def _standing(tenant: "Tenant", receipt: "Receipt") -> dict[str, object]:
         "erased": record.erased,
         "generation": record.generation,
         "signed_time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(receipt.signed_time)),
-        "sharing": record.sharing,
+        **tenant.terms.summary(),
         "record": record.number,
         "revocations": len(record.revocations),
     }

@@ -15,7 +15,7 @@ from keyturn.protocol.invite import NAME, NAME_RULE
 from keyturn.protocol.record import Record
 from keyturn.protocol.sealing import TenantKeys
 from keyturn.protocol.signing import BadSignature, Secret, public_key, tenant_id
-from keyturn_attestation.claims import Document
+from keyturn_attestation.claims import Document, Sharing
 from keyturn_policies.sharing import Level
 
 ERASED = "this tenant is erased, and has no key; `keyturn tenant release` starts afresh"
@@ -31,7 +31,7 @@ class KeyFile(Document):
     record: str
 
     @classmethod
-    def generate(cls, url: str, policy: Path, sharing: Level) -> Self:
+    def generate(cls, url: str, policy: Path, sharing: Level = "private") -> Self:
         identity, releaser, cache, storage, seed = (secrets.token_bytes(32) for _ in range(5))
         return cls(
             url=url,
@@ -76,6 +76,9 @@ class KeyFile(Document):
 
     def erased(self) -> Self:
         return self.with_record(self.current_record.next_generation(erased=True))
+
+    def private(self) -> Self:
+        return self.with_record(self.current_record.choosing("private", Sharing()))
 
     def revived(self) -> Self:
         record = self.current_record

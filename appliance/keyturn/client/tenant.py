@@ -3,36 +3,34 @@
 import time
 from pathlib import Path
 
-import httpx2
-
-from keyturn.client.http import TIMEOUT, api_error, connect, key_changed, pinned_context, reaching
+from keyturn.client.http import key_changed
 from keyturn.client.keeper import Keeper
 from keyturn.client.keyfile import ERASED, KeyFile, KeyStore
-from keyturn.client.transport import Channel
-from keyturn.client.verification import Attested, attest, reread
+from keyturn.client.levels import Choice, Terms
+from keyturn.client.line import Line
+from keyturn.client.verification import Attested, reread
 from keyturn.errors import ApiError, InputError, KeyturnError, Unreachable
 from keyturn.protocol.invite import Invite
 from keyturn.protocol.record import CLOCK_SKEW_SECONDS, Revocations
 from keyturn.protocol.sealing import seal
 from keyturn.protocol.signing import BadSignature, public_key
 from keyturn.protocol.visit import Proof, Receipt, Visit
-from keyturn_policies.sharing import Level
 
 ATTEMPTS = 6
 
 
 class Tenant:
-    """A key file, and an attested channel to its appliance that is kept between visits.
+    """A key file, and an attested line to its appliance that is kept between visits.
 
     `url` and `policy` stand in for the ones that the key file remembers.
     """
 
     def __init__(self, name: str, url: str | None = None, policy: Path | None = None) -> None:
         self.store, self.url, self.policy = KeyStore(name), url, policy
-        self._channel: Channel[httpx2.Client] | None = None
+        self._line: Line | None = None
         self.keeper: Keeper | None = None
 
-    def onboard(self, invite: str, sharing: Level) -> Receipt:
+    def onboard(self, invite: str, choice: Choice | None = None) -> Receipt:
         """Safe to run again: the key file is made once, before the appliance hears of it."""
         assert self.url and self.policy
         reread(self.policy)()
@@ -41,15 +39,28 @@ class Tenant:
             Invite.unverified(invite)
         except BadSignature:
             raise InputError("that is no invite code; was all of it copied?") from None
-        if sharing != "private":
-            raise KeyturnError(f"this release shares nothing, so it has no `{sharing}` level")
 
         if not self.store.path.exists():
-            self.store.create(KeyFile.generate(self.url, self.policy, sharing))
+            self.store.create(KeyFile.generate(self.url, self.policy))
+        elif choice and choice.level == "private":
+            self.store.update(KeyFile.private)
         receipt = self.start(invite)
         place = {"url": self.url, "policy": str(self.policy)}
         self.store.update(lambda key_file: key_file.model_copy(update=place))
-        return receipt
+        return self.choose(choice) if choice and choice.level != "private" else receipt
+
+    def choose(self, choice: Choice) -> Receipt:
+        """Accept the appliance's terms. `KeyFile.private` needs no appliance."""
+        self.visit()  # a choice overrules only those that this copy has heard of
+        offered = self.terms.offered
+        self.store.update(lambda k: k.with_record(choice.applied(k.current_record, offered)))
+        return self.visit()
+
+    @property
+    def terms(self) -> Terms:
+        """As of the last visit."""
+        assert self._line
+        return Terms(self.store.read().current_record, self._line.attested.statement.sharing)
 
     @property
     def erased(self) -> bool:
@@ -95,35 +106,25 @@ class Tenant:
         raise KeyturnError("the appliance keeps restarting or changing its record; try again")
 
     def close(self) -> None:
-        if self._channel:
-            self._channel.client.close()
-        self._channel = None
+        if self._line:
+            self._line.close()
+        self._line = None
+
+    def _connect(self, *, afresh: bool) -> Line:
+        key_file = self.store.read()
+        policy = reread(self.policy or key_file.policy)
+        current = policy()
+        if afresh or not (self._line and self._line.attested.holds(current)):
+            self.close()
+        self._line = self._line or Line(self.url or key_file.url, policy, self.keeper)
+        return self._line
 
     def _visit(self, release: bool, invite: str | None) -> Receipt:
-        key_file = self.store.read()
-        url, policy = self.url or key_file.url, reread(self.policy or key_file.policy)
-        current = policy()
-        # Keys go out on fresh evidence only.
-        if release or not (self._channel and self._channel.attested.holds(current)):
-            self.close()
-        if self._channel is None:
-            attested = attest(url, policy, self.keeper)
-            context = pinned_context(attested.statement.tls_certificate)
-            client = connect(httpx2.Client, verify=context, timeout=TIMEOUT)
-            self._channel = Channel(attested, client)
-            key_file = self.store.read()  # it may have been erased while the server stalled
+        line = self._connect(afresh=release)  # keys go out on fresh evidence only
+        key_file = self.store.read()  # only now: it may have been erased while the server stalled
         release = release and not key_file.current_record.erased
-        visit = make_visit(key_file, self._channel.attested, release, invite, time.time())
-        with reaching(url):
-            response = self._channel.client.post(
-                f"{url}/v1/tenant",
-                content=visit.model_dump_json(),
-                # Thousands of idle agents must not each hold one of the gateway's connections.
-                headers={"content-type": "application/json", "connection": "close"},
-            )
-        if response.status_code != 200:
-            raise api_error(response.status_code, response.content)
-        return Receipt.model_validate_json(response.content, extra="ignore")
+        visit = make_visit(key_file, line.attested, release, invite, time.time())
+        return line.ask("/v1/tenant", Receipt, visit)
 
     def _reconcile(self, theirs: str) -> None:
         def merged(mine: KeyFile) -> KeyFile:

@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from itertools import chain, zip_longest
 from operator import not_
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field
 
@@ -17,7 +17,11 @@ MAX_REVOCATIONS = 10_000
 MAX_LINEAGE = 64
 CLOCK_SKEW_SECONDS = 60  # how far the clocks of a tenant's machines may differ
 
-GenerationId = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+# Random ids of a change, first, and of those that it grew from. Counting alone cannot tell a copy
+# that is behind from one that has made a change of its own.
+Lineage = Annotated[
+    list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]], Field(max_length=MAX_LINEAGE)
+]
 
 
 class Revocations(Document):
@@ -63,10 +67,9 @@ class Record(Signed):
     # Left out while unused, so that a record from before they existed signs to the same text.
     generation: int = Field(default=0, ge=0, exclude_if=not_)
     erased: bool = Field(default=False, exclude_if=not_)
-    # Random ids of this generation, first, and of those that it grew from. Counting alone cannot
-    # tell a copy that is behind from one that has rotated or erased on its own.
-    lineage: list[GenerationId] = Field(default=[], max_length=MAX_LINEAGE, exclude_if=not_)
+    lineage: Lineage = Field(default=[], exclude_if=not_)  # of the generation
     accepted: Sharing = Field(default=Sharing(), exclude_if=lambda terms: terms == Sharing())
+    choices: Lineage = Field(default=[], exclude_if=not_)  # of `sharing` and `accepted`
 
     def may_replace(self, held: "Record") -> bool:
         """A higher number is not enough: it may come from a copy that missed a change."""
@@ -74,6 +77,7 @@ class Record(Signed):
             self.number > held.number
             and self.revocations.covers(held.revocations)
             and self._descends_from(held)
+            and self._chose_after(held)
         )
 
     def revoking(self, more: Revocations) -> Self:
@@ -84,18 +88,38 @@ class Record(Signed):
         generation = _generation_after(self, erased=erased)
         return self.model_copy(update={"number": self.number + 1, **generation})
 
+    def choosing(self, level: Level, accepted: Sharing) -> Self:
+        """Also for the level that it has: another copy may have chosen a wider one."""
+        choice = _choice_after(self, level=level, accepted=accepted)
+        return self.model_copy(update={"number": self.number + 1, **choice})
+
     def reconciled(self, other: Self) -> Self:
         """A record that may replace both, for a tenant whose key file has several copies."""
         older, newer = sorted([self, other], key=lambda record: record.number)
         if newer.may_replace(older):
             return newer
-        if newer._descends_from(older):
-            generation = newer._generation()
-        elif older._descends_from(newer):
-            generation = older._generation()
-        else:  # Each has a change that the other missed, and only a new key honours both.
-            generation = _generation_after(older, newer, erased=older.erased or newer.erased)
-        return newer.revoking(older.revocations).model_copy(update=generation)
+        merged = newer._merged_generation(older) | newer._merged_choice(older)
+        return newer.revoking(older.revocations).model_copy(update=merged)
+
+    def _merged_generation(self, other: "Record") -> dict[str, object]:
+        for ahead, behind in (self, other), (other, self):
+            if ahead._descends_from(behind):
+                return ahead._generation()
+        # Each has a change that the other missed, and only a new key honours both.
+        return _generation_after(self, other, erased=self.erased or other.erased)
+
+    def _merged_choice(self, other: "Record") -> dict[str, object]:
+        for ahead, behind in (self, other), (other, self):
+            if ahead._chose_after(behind):
+                return ahead._choice()
+        # Each has a choice that the other missed, so only what both allow is shared.
+        mine, theirs = self.accepted, other.accepted
+        both = Sharing(
+            catalogue=mine.catalogue if mine.catalogue == theirs.catalogue else None,
+            pool_q=min(mine.pool_q, theirs.pool_q),
+        )
+        level = min(self.sharing, other.sharing, key=get_args(Level).index)
+        return _choice_after(self, other, level=level, accepted=both)
 
     def _generation(self) -> dict[str, object]:
         return {"generation": self.generation, "erased": self.erased, "lineage": self.lineage}
@@ -105,16 +129,38 @@ class Record(Signed):
             return self._generation() == other._generation()
         return self.generation > other.generation and {*other.lineage[:1]} <= {*self.lineage}
 
+    def _choice(self) -> dict[str, object]:
+        return {"sharing": self.sharing, "accepted": self.accepted, "choices": self.choices}
+
+    def _chose_after(self, other: "Record") -> bool:
+        if self.choices[:1] == other.choices[:1]:
+            return self._choice() == other._choice()
+        return {*other.choices[:1]} <= {*self.choices}
+
 
 def _generation_after(*parents: Record, erased: bool) -> dict[str, object]:
-    # Nearest first, so that the parents themselves are never the ones to be cut off.
-    ancestors = chain.from_iterable(zip_longest(*(parent.lineage for parent in parents)))
-    lineage = [secrets.token_hex(8), *dict.fromkeys(filter(None, ancestors))]
     return {
         "generation": max(parent.generation for parent in parents) + 1,
         "erased": erased,
-        "lineage": lineage[:MAX_LINEAGE],
+        "lineage": _lineage_after(*(parent.lineage for parent in parents)),
     }
+
+
+def _choice_after(*parents: Record, level: Level, accepted: Sharing) -> dict[str, object]:
+    return {
+        "sharing": level,
+        "accepted": Sharing(
+            catalogue=None if level == "private" else accepted.catalogue,
+            pool_q=accepted.pool_q if level == "pool" else 0.0,
+        ),
+        "choices": _lineage_after(*(parent.choices for parent in parents)),
+    }
+
+
+def _lineage_after(*parents: list[str]) -> list[str]:
+    # Nearest first, so that the parents themselves are never the ones to be cut off.
+    ancestors = chain.from_iterable(zip_longest(*parents))
+    return [secrets.token_hex(8), *dict.fromkeys(filter(None, ancestors))][:MAX_LINEAGE]
 
 
 def record_digest(signed: str) -> str:

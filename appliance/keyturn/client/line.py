@@ -1,0 +1,42 @@
+"""Short calls to an appliance, which reach the TLS key that its evidence names and no other."""
+
+from typing import TypeVar
+
+import httpx2
+from pydantic import BaseModel
+
+from keyturn.client.http import TIMEOUT, api_error, connect, pinned_context, reaching
+from keyturn.client.keeper import Keeper
+from keyturn.client.verification import PolicySource, attest
+
+Answer = TypeVar("Answer", bound=BaseModel)
+
+
+class Line:
+    def __init__(self, url: str, policy: PolicySource, keeper: Keeper | None = None) -> None:
+        self._url, self.attested = url, attest(url, policy, keeper)
+        context = pinned_context(self.attested.statement.tls_certificate)
+        self._client = connect(httpx2.Client, verify=context, timeout=TIMEOUT)
+
+    def ask(
+        self,
+        route: str,
+        answer: type[Answer],
+        body: BaseModel | None = None,
+        token: str | None = None,
+    ) -> Answer:
+        # Thousands of idle agents must not each hold one of the gateway's connections.
+        headers = {"content-type": "application/json", "connection": "close"}
+        with reaching(self._url):
+            response = self._client.request(
+                "POST" if body else "GET",
+                self._url + route,
+                content=body.model_dump_json() if body else None,
+                headers=headers | ({"authorization": f"Bearer {token}"} if token else {}),
+            )
+        if response.status_code != 200:
+            raise api_error(response.status_code, response.content)
+        return answer.model_validate_json(response.content, extra="ignore")
+
+    def close(self) -> None:
+        self._client.close()
