@@ -4,7 +4,8 @@ info:
   version: 0.3.0
   description: >-
     Served over TLS 1.3 with a self-signed certificate that the evidence vouches for. Verify the
-    evidence, and pin that certificate, before calling any route that takes a token or a visit.
+    evidence, and pin that certificate, before calling any route that takes a token, a visit or
+    an order.
 security:
   - token: []
 paths:
@@ -38,7 +39,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
   /v1/tenant:
     post:
-      summary: A tenant's visit, which onboards, releases, revokes, rotates, erases or asks for status
+      summary: A tenant's visit, which onboards, releases, revokes, rotates, erases, changes level or asks for status
       description: >-
         409 `stale_statement` asks the client to verify again. 409 `stale_record` carries the newer
         record, which the client merges with its own. A record of a new generation ends the tenant's
@@ -72,6 +73,54 @@ paths:
                   released: {type: boolean}
                   signed_time: {type: number, description: The latest time that the tenant signed.}
                   poll_seconds: {type: number, description: How long an agent should wait.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/operator:
+    post:
+      summary: An order from the operator
+      description: >-
+        The order is a JWS of type `keyturn-order`, signed by the operator's key. Its payload has
+        `version` (1), `gateway` (the SHA-256 of the gateway's DER certificate, in hex), `command`
+        and `arguments`. An order for another certificate gets 409 `stale_statement`. The one command
+        is `sharing`: its argument `pooling` stops (false) or resumes (true) pooling, and without it
+        nothing changes.
+      security: []
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [order]
+              properties:
+                order: {type: string}
+      responses:
+        "200":
+          description: The command's answer.
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  pooling: {type: boolean, description: False while the operator has stopped it.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/catalogue:
+    get:
+      summary: The operator's published system prompts
+      description: >-
+        The statement's `sharing.catalogue` is `sha256:` and the digest of `prompts` as JSON, with
+        sorted keys, no spaces, and `\u` escapes for all but ASCII. With no prompts it is null.
+      responses:
+        "200":
+          description: The catalogue.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [version, prompts]
+                properties:
+                  version: {const: 1}
+                  prompts: {type: object, additionalProperties: {type: string}}
         default: {$ref: "#/components/responses/Error"}
   /v1/models:
     get:

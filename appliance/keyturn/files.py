@@ -1,6 +1,7 @@
 """Reading what people type, and writing what must not be lost."""
 
 import os
+import re
 import shutil
 import tempfile
 import tomllib
@@ -16,6 +17,12 @@ from keyturn_attestation.evidence import SignedManifest
 
 MAX_FILE_BYTES = 4 << 20
 MAX_SQUARED_DOTS = 1_000_000
+# TOML's strings and comments. Closing quotes are optional, so that nothing is scanned twice.
+_PROSE = re.compile(
+    r'"{3}(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?|'
+    r"'{3}(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*",
+    re.DOTALL,
+)
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -53,7 +60,7 @@ def read_toml(path: Path, model: type[Model]) -> Model:
 
 def parse_toml(text: str, model: type[Model], path: Path) -> Model:
     # tomllib's time and memory grow with the square of a dotted key's length.
-    lines = (line for line in text.split("\n") if not line.lstrip().startswith("#"))
+    lines = _PROSE.sub("", text).split("\n")
     if sum(line.count(".") ** 2 for line in lines) > MAX_SQUARED_DOTS:
         raise InputError(f"{path} is nested too deeply")
     try:

@@ -39,6 +39,12 @@ class ParkingSettings(Document):
     keep_hours: float = Field(default=WEEK / 3600, gt=0, le=WEEK / 3600)
     folder: TypedPath | None = None
 
+    @model_validator(mode="after")
+    def _check_share(self) -> Self:
+        if (self.tenant_mib or 0) > (total := self.ram_mib + self.disk_mib):
+            raise ValueError(f"tenant_mib is more than ram_mib and disk_mib together, {total}")
+        return self
+
 
 class SharingSettings(Document):
     catalogue: TypedPath | None = None
@@ -100,6 +106,21 @@ port = {defaults.port}
 
 # The image's release manifest, for tenants who name its signer. Its bundle lies beside it.
 # release = "release.json"
+
+# Idle tenants' caches wait here. With ram_mib and disk_mib both 0, nothing is parked.
+[parking]
+# ram_mib = {defaults.parking.ram_mib}
+# disk_mib = {defaults.parking.disk_mib}
+# tenant_mib = 1024  # default: a sixteenth of the two together
+# keep_hours = {defaults.parking.keep_hours:g}
+# folder = "parked"  # default: parked in the home
+
+# What tenants may choose to share. Each is private until it does.
+[sharing]
+# catalogue = "catalogue.toml"  # a table [prompts], of NAME = "TEXT"
+# pool_q = {defaults.sharing.pool_q}  # 0 offers no pool
+# pool_mib = 256  # default: up to a quarter of the cache
+# sponsor_tokens = {defaults.sharing.sponsor_tokens}
 
 [engine]
 # device = "{defaults.engine.device}"  # or "cuda"

@@ -1,9 +1,11 @@
 """`keyturn serve`: runs the attester, the engine and the gateway, and restarts the last two."""
 
 import ctypes
+import fcntl
 import logging
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,8 +18,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from keyturn.catalogue import Catalogue
-from keyturn.errors import ApiError, KeyturnError
+from keyturn.catalogue import read_catalogue
+from keyturn.errors import ApiError, InputError, KeyturnError
 from keyturn.files import home, private_folder, read_text, read_toml
 from keyturn.model_files import link_model
 from keyturn.runtime import Runtime, call
@@ -27,6 +29,7 @@ RESTART_SECONDS = 1
 STOP_SECONDS = 40  # longer than the gateway gives running streams
 KILL_SECONDS = 5
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+PARKED_PREFIX = "keyturn-parked-"
 _PR_SET_PDEATHSIG = 1
 
 log = logging.getLogger("keyturn")
@@ -127,7 +130,9 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
         # All parts work from the one copy that the attester hashes.
         runtime.settings_file.write_text(read_text(config), encoding="utf-8")
         settings = runtime.settings()
-        _lay_out_caches(runtime, settings.relative_to(config.parent.absolute()))
+        stack.enter_context(
+            _lay_out_caches(runtime, settings.relative_to(config.parent.absolute()))
+        )
         with stop.interrupting():
             link_model(settings.model, config.parent, runtime.model, settings.revision)
 
@@ -167,11 +172,33 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
         raise KeyturnError("the attester stopped, and the appliance cannot go on without it")
 
 
-def _lay_out_caches(runtime: Runtime, settings: Settings) -> None:
-    published = settings.sharing.catalogue
-    catalogue = read_toml(published, Catalogue) if published else Catalogue(prompts={})
+def _lay_out_caches(runtime: Runtime, settings: Settings) -> ExitStack:
+    """Closing the result removes the parked files."""
+    catalogue = read_catalogue(settings.sharing.catalogue)
     runtime.catalogue_file.write_bytes(catalogue.model_dump_json().encode())
-    runtime.parked.symlink_to(private_folder(settings.parking.folder or home() / "parked"))
+    folder = settings.parking.folder or home() / "parked"
+    with ExitStack() as stack:
+        try:
+            for left in private_folder(folder).glob(f"{PARKED_PREFIX}*"):
+                with suppress(OSError), _claimed(left):  # unless another appliance is using it
+                    pass
+            own = Path(tempfile.mkdtemp(prefix=PARKED_PREFIX, dir=folder))
+            stack.enter_context(_claimed(own))
+        except OSError as error:
+            raise InputError(f"cannot park in {folder}: {error.strerror}") from None
+        runtime.parked.symlink_to(own)
+        return stack.pop_all()
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Lock a folder, and remove it afterwards."""
+    with ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield
 
 
 def _engine_answers(runtime: Runtime) -> bool:

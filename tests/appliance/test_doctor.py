@@ -7,22 +7,8 @@ import sys
 
 import pytest
 
-from keyturn.cli import main
 from keyturn_attestation.collect import devices
 from tests.support.vendors import clock, make_board, vendors  # noqa: F401
-
-
-@pytest.fixture
-def keyturn(monkeypatch, capsys):
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["keyturn", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        output = capsys.readouterr()
-        assert ending.value.code == status, output
-        return output.out + output.err
-
-    return run
 
 
 @pytest.fixture

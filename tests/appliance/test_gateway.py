@@ -19,7 +19,7 @@ from keyturn.runtime import Runtime
 from tests.support.appliance import eventually
 
 CHAT, TEXT = Chat.route, Completion.route
-ENGINE_ONLY = """vllm_xargs cache_salt request_id session_id priority kv_transfer_params
+ENGINE_ONLY = """vllm_xargs request_id session_id priority kv_transfer_params
     ec_transfer_params prompt_embeds mm_payload mm_processor_kwargs media_io_kwargs chat_template
     chat_template_kwargs prompt_logprobs use_beam_search structured_outputs""".split()  # noqa: SIM905
 
@@ -50,6 +50,9 @@ def test_an_unsupported_field_is_named(appliance, token, route, field):
         ({"n": 100, "prompt": ["a", "b"]}, "n"),
         ({"temperature": float("nan")}, "temperature"),
         ({"stream": "yes"}, "stream"),
+        ({"cache_salt": "x" * 1025}, "cache_salt"),
+        ({"prompt_cache_key": "x" * 1025}, "prompt_cache_key"),
+        ({"prompt_cache_key": 7}, "prompt_cache_key"),
         (
             {"stream_options": {"continuous_usage_stats": True}},
             "stream_options.continuous_usage_stats",
@@ -84,6 +87,15 @@ def test_only_listed_fields_and_no_headers_reach_the_engine(appliance, token):
     assert not seen["headers"].keys() & {*headers, "authorization"}
 
 
+@pytest.mark.parametrize("route", [CHAT, TEXT])
+@pytest.mark.parametrize("field", ["cache_salt", "prompt_cache_key"])
+def test_a_callers_salt_gives_it_a_partition(appliance, token, route, field):
+    def partition(salt):
+        return appliance.post(token, route, **{field: salt}).json()["body"]["cache_salt"]
+
+    assert len({*map(partition, [None, "a", "a", "\u00e9" * 1024])}) == 3
+
+
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (
@@ -100,7 +112,7 @@ def test_any_body_is_refused_or_passes_on_listed_fields(schema, data):
     good = (
         {"prompt": "x"} if schema is Completion else {"messages": [{"role": "user", "content": ""}]}
     )
-    names = st.sampled_from([*schema.model_fields, "cache_salt"])
+    names = st.sampled_from([*schema.model_fields, "vllm_xargs"])
     body = {"model": "m", **good, **data.draw(st.dictionaries(names, json_values, max_size=2))}
     try:
         passed = schema.parse(json.dumps(body).encode()).for_engine()
@@ -110,7 +122,7 @@ def test_any_body_is_refused_or_passes_on_listed_fields(schema, data):
         assert json.loads(passed).keys() <= schema.model_fields.keys()
 
 
-@pytest.mark.parametrize("route", [TEXT, "/v1/evidence", "/v1/tenant"])
+@pytest.mark.parametrize("route", [TEXT, "/v1/evidence", "/v1/tenant", "/v1/operator"])
 def test_unreadable_and_oversized_bodies(appliance, token, route):
     def post(content):
         headers = {"authorization": f"Bearer {token}", "connection": "close"}
@@ -129,11 +141,11 @@ def test_routes_are_closed_but_for_the_documented_ones(appliance, token, tmp_pat
     routes = {re.sub("<.*>", "{model}", rule.rule): min(rule.methods) for rule in rules}
     documented = (Path(__file__).parents[2] / "docs" / "openapi.yaml").read_text()
     assert routes.keys() == set(re.findall(r"^  (/\S+):$", documented, re.MULTILINE))
-    for path in routes.keys() - {"/healthz", "/v1/evidence", "/v1/tenant"}:
+    for path in routes.keys() - {"/healthz", "/v1/evidence", "/v1/tenant", "/v1/operator"}:
         assert refusal(appliance.http.request(routes[path], path))[0] == 401
 
     hidden = "/invocations /tokenize /metrics /v1/completions/ /v1//completions /visit /release-key"
-    for path in hidden.split():
+    for path in [*hidden.split(), "/pooling"]:
         for method in ("GET", "POST", "OPTIONS"):
             headers = {"authorization": f"Bearer {token}"}
             assert refusal(appliance.http.request(method, path, headers=headers))[0] == 404

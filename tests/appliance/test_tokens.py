@@ -2,6 +2,7 @@ import json
 import sqlite3
 import string
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import jwt
@@ -147,7 +148,7 @@ def test_the_longest_record_works_and_then_asks_for_all(appliance):
 
 @pytest.fixture
 def registered(tmp_path):
-    state, tenant = State(tmp_path), KeyFile.generate("https://localhost", "policy", "private")
+    state, tenant = State(tmp_path), KeyFile.generate("https://localhost", "policy")
     invite = Invite(id="1", name="a", plan="p", exp=0)
     state.register(public_key(tenant.identity), invite, tenant.record)
     return state, tenant
@@ -188,6 +189,23 @@ def test_an_overtaken_answer_does_not_undo_a_revocation(registered):
         access.learn(tenant.tenant_id, standing)
     with pytest.raises(ApiError, match="revoked"):
         access.check_not_revoked(token)
+
+
+def test_the_gateway_keeps_little_of_an_idle_tenant(registered):
+    access, record, count = Access(None, None, time.time), registered[1].record, 700
+
+    def learn(number):
+        now = time.time(), time.monotonic_ns()
+        standing = Standing(record=record, released=True, signed_time=now[0], as_of=now[1])
+        access.learn(f"{number:064x}", standing)
+
+    learn(count)  # builds the schemas
+    tracemalloc.start()
+    for number in range(count):
+        learn(number)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held / count < 400
 
 
 def test_a_reader_of_the_state_blocks_no_write(registered, tmp_path):

@@ -6,12 +6,15 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from keyturn.catalogue import read_catalogue
 from keyturn.client.keyfile import KeyFile
-from keyturn.files import read_json
+from keyturn.files import read_json, read_toml
+from keyturn.settings import Settings
 
 V1 = Path(__file__).parent / "v1"
 V1_1 = Path(__file__).parent / "v1.1"  # records have generations
 V2 = Path(__file__).parent / "v2"  # evidence has collateral, and a signed release manifest
+V3 = Path(__file__).parent / "v3"  # levels of sharing, a catalogue, and parking
 
 
 def test_version_1(make_appliance):
@@ -57,8 +60,17 @@ def test_version_2(make_appliance):
         assert result["claims"]["release"] and {*result["unchecked"]} <= {"freshness", "tls key"}
 
 
+def test_version_3():
+    settings = read_toml(V3 / "appliance.toml", Settings).relative_to(V3)
+    assert (settings.parking.tenant_mib, settings.parking.folder) == (64, V3 / "parked")
+    assert (settings.sharing.pool_q, settings.sharing.sponsor_tokens) == (0.05, 2048)
+    record = read_json(V3 / "acme.key", KeyFile).current_record
+    assert (record.sharing, record.accepted.pool_q, len(record.choices)) == ("pool", 0.01, 2)
+    assert record.accepted.catalogue == read_catalogue(settings.sharing.catalogue).digest
+
+
 def test_a_stored_record_signs_to_the_same_text():
     """Otherwise two copies of a key file would keep replacing each other's record."""
-    for folder in (V1, V1_1):
+    for folder in (V1, V1_1, V3):
         key_file = read_json(folder / "acme.key", KeyFile)
         assert key_file.with_record(key_file.current_record) == key_file

@@ -130,6 +130,12 @@ class Appliance:
         settings = self.home.path / "appliance.toml"
         settings.write_text(f'cache_mode = "{mode}"\n{settings.read_text()}')
 
+    def set_table(self, table, **values):
+        """Before the start: `set_table("sharing", pool_q=1.0)`."""
+        settings, lines = self.home.path / "appliance.toml", [f"\n[{table}]"]
+        lines += [f"{key} = {json.dumps(value)}" for key, value in values.items()]
+        settings.write_text(settings.read_text().replace(lines[0], "\n".join(lines)))
+
     def launch(self):
         self.process = self.home.spawn(
             *("serve", "--simulate", "--port", self.port),

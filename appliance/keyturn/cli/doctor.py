@@ -91,6 +91,7 @@ def _check_install() -> "Check":
 
 
 def _read_settings(path: Path) -> tuple["Check", "Settings | None"]:
+    from keyturn.catalogue import read_catalogue
     from keyturn.files import read_toml
     from keyturn.settings import Settings
     from keyturn_attestation.claims import Check
@@ -99,6 +100,7 @@ def _read_settings(path: Path) -> tuple["Check", "Settings | None"]:
         return Check("settings", False, f"there is no {path}; run `keyturn operator init`"), None
     try:
         settings = read_toml(path, Settings).relative_to(path.parent.absolute())
+        read_catalogue(settings.sharing.catalogue)
     except InputError as error:
         return Check("settings", False, str(error)), None
     return Check("settings", True, str(path)), settings

@@ -1,12 +1,12 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from keyturn.cli.common import Json, Ttl, group, seconds, show
+from keyturn.cli.common import Json, Policy, Ttl, Url, group, progress, seconds, show
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-app = group("Set up an appliance, and invite tenants.")
+app = group("Set up an appliance, invite tenants, and stop pooling.")
 
 
 @app.command()
@@ -36,3 +36,26 @@ def invite(
 
     code = operator.invite(name, plan, seconds(ttl))
     show({"invite": code}, as_json, code)
+
+
+@app.command()
+def sharing(
+    url: Url,
+    policy: Policy,
+    action: Annotated[
+        Literal["stop", "resume"] | None, typer.Argument(help="Left out, nothing changes.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Stop pooling at once, resume it, or show its state."""
+    from keyturn.client import operator
+    from keyturn.client.http import appliance_url
+    from keyturn.client.levels import on_offer
+    from keyturn.protocol.order import Pooling, SharingArguments
+
+    asked = SharingArguments(pooling=None if action is None else action == "resume")
+    with progress("Verifying and asking"):
+        answer, statement = operator.order(appliance_url(url), policy, "sharing", asked, Pooling)
+    state = "not stopped" if answer.pooling else "stopped, also after a restart. The pool is empty"
+    text = f"{on_offer(statement.sharing)}\nPooling is {state}."
+    show(answer.model_dump() | statement.sharing.model_dump(), as_json, text)

@@ -77,18 +77,33 @@ def sharing(
     as_json: Json = False,
 ) -> None:
     """Show or change which caches this tenant shares."""
-    from keyturn.client.keyfile import KeyFile
     from keyturn.client.levels import typed_choice
 
     tenant, choice = _tenant(name, url, policy), typed_choice(level, q)
-    if level == "private":
-        tenant.store.update(KeyFile.private)
-        with _sending("level"):
-            receipt = tenant.visit()
-    else:
-        with progress("Verifying"):
-            receipt = tenant.choose(choice) if choice else tenant.visit()
+    if choice:
+        with progress("Choosing"):
+            tenant.choose(choice)
+    with _sending("level") if choice else progress("Verifying"):
+        receipt = tenant.visit()
+    if level not in (None, held := tenant.terms.record.sharing):
+        raise KeyturnError(f"another copy of the key file has just chosen {held}, which stands")
     show(_standing(tenant, receipt), as_json, tenant.terms.explanation(name))
+
+
+@app.command()
+def catalogue(
+    name: Name, url: OtherUrl = None, policy: OtherPolicy = None, as_json: Json = False
+) -> None:
+    """Show the operator's published system prompts. --json gives their exact text."""
+    tenant = _tenant(name, url, policy)
+    with progress("Verifying"):
+        published = tenant.catalogue()
+    lines = [tenant.terms.about_catalogue(name)]
+    for title, prompt in published.prompts.items():
+        # Set off, so that no prompt can pass for keyturn's own words.
+        lines += ["", title, *(f"  | {line}" for line in prompt.split("\n"))]
+    result = {"digest": published.digest, "catalogue": tenant.terms.catalogue}
+    show(result | {"prompts": published.prompts}, as_json, "\n".join(lines))
 
 
 @app.command()
@@ -181,7 +196,10 @@ def status(
     with progress("Verifying"):
         standing = _standing(tenant, tenant.visit())
     words = standing | {key: "yes" if standing[key] else "no" for key in ("released", "erased")}
-    show(standing, as_json, "\n".join(f"{key:<12} {value}" for key, value in words.items()))
+    lines = [f"{key:<12} {value}" for key, value in words.items()]
+    if tenant.terms.catalogue == "changed":
+        lines.append(tenant.terms.about_catalogue(name))
+    show(standing, as_json, "\n".join(lines))
 
 
 @app.command()

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -21,6 +22,7 @@ def verify(
 ) -> None:
     """Check an appliance's evidence against a policy."""
     from keyturn.client.http import appliance_url
+    from keyturn.client.levels import on_offer
     from keyturn.client.verdict import Verdict
     from keyturn.client.verification import load_policy, verify_live, verify_saved
     from keyturn.files import read_json, write_json
@@ -43,14 +45,17 @@ def verify(
 
     if save and verdict.evidence:
         write_json(save, verdict.evidence, replace=_holds_evidence(save))
-    summary = "Refused. Send this appliance nothing."
+    summary, notes = "Refused. Send this appliance nothing.", []
     if verdict.accepted and isinstance(claims := verdict.claims, Claims):
         hardware = "SIMULATED hardware" if claims.simulated else "confidential hardware"
         summary = f"Accepted: {claims.statement.model_name} on {hardware}."
-    conclude(verdict, as_json, summary)
+        notes.append(on_offer(claims.statement.sharing))
+    conclude(verdict, as_json, summary, notes)
 
 
-def conclude(verdict: "Verdict", as_json: bool, summary: str | None = None) -> NoReturn:
+def conclude(
+    verdict: "Verdict", as_json: bool, summary: str | None = None, notes: Sequence[str] = ()
+) -> NoReturn:
     from dataclasses import asdict
 
     if as_json:
@@ -64,6 +69,8 @@ def conclude(verdict: "Verdict", as_json: bool, summary: str | None = None) -> N
         show(result, as_json, "")
     else:
         show_checks(verdict.checks)
+        for note in notes:
+            typer.echo(printable(note))
         summary = summary or ("Accepted, as far as checked." if verdict.accepted else "Refused.")
         typer.secho(printable(summary), fg=None if verdict.accepted else "red", bold=True)
     raise typer.Exit(0 if verdict.accepted else 1)

@@ -15,8 +15,7 @@ from keyturn.protocol.invite import NAME, NAME_RULE
 from keyturn.protocol.record import Record
 from keyturn.protocol.sealing import TenantKeys
 from keyturn.protocol.signing import BadSignature, Secret, public_key, tenant_id
-from keyturn_attestation.claims import Document, Sharing
-from keyturn_policies.sharing import Level
+from keyturn_attestation.claims import Document
 
 ERASED = "this tenant is erased, and has no key; `keyturn tenant release` starts afresh"
 
@@ -31,7 +30,7 @@ class KeyFile(Document):
     record: str
 
     @classmethod
-    def generate(cls, url: str, policy: Path, sharing: Level = "private") -> Self:
+    def generate(cls, url: str, policy: Path) -> Self:
         identity, releaser, cache, storage, seed = (secrets.token_bytes(32) for _ in range(5))
         return cls(
             url=url,
@@ -39,7 +38,7 @@ class KeyFile(Document):
             identity=identity,
             releaser=releaser,
             keys=TenantKeys(cache_key=cache, storage_key=storage, sharing_seed=seed),
-            record=Record(number=1, releaser=public_key(releaser), sharing=sharing).sign(identity),
+            record=Record(number=1, releaser=public_key(releaser)).sign(identity),
         )
 
     @model_validator(mode="after")
@@ -76,9 +75,6 @@ class KeyFile(Document):
 
     def erased(self) -> Self:
         return self.with_record(self.current_record.next_generation(erased=True))
-
-    def private(self) -> Self:
-        return self.with_record(self.current_record.choosing("private", Sharing()))
 
     def revived(self) -> Self:
         record = self.current_record

@@ -29,6 +29,12 @@ def typed_choice(level: Level | None, q: float | None) -> Choice | None:
     return None if level is None else Choice(level, q)
 
 
+def on_offer(offered: Sharing) -> str:
+    catalogue = f"the catalogue {offered.catalogue}" if offered.catalogue else "no catalogue"
+    pool = f"a pool with q = {offered.pool_q:g}" if offered.pool_q > 0 else "no pool"
+    return f"The appliance offers {catalogue}, and {pool}."
+
+
 @dataclass(frozen=True)
 class Terms:
     record: Record
@@ -59,25 +65,29 @@ class Terms:
             "catalogue": self.catalogue,
         }
 
+    def about_catalogue(self, name: str) -> str:
+        return {
+            "none": "This appliance offers no catalogue.",
+            "unused": "This tenant is private, and does not read the catalogue.",
+            "pinned": "This tenant reads the catalogue, which tells other tenants nothing.",
+            "changed": "The appliance's catalogue is not the one that this tenant accepted, so it "
+            f"is not read. See it with `keyturn tenant catalogue {name}`, and accept it with "
+            f"`keyturn tenant sharing {name} {self.record.sharing}`.",
+        }[self.catalogue]
+
     def explanation(self, name: str) -> str:
         level, accepted = self.record.sharing, self.record.accepted.pool_q
         if level == "private":
             return "Sharing: private. This tenant reads its own cache only, and adds to no other."
-        catalogue = {
-            "none": "This appliance offers no catalogue.",
-            "pinned": "This tenant reads the catalogue, which tells other tenants nothing.",
-            "changed": "The appliance's catalogue is not the one that this tenant accepted, so it "
-            f"is not read. See it with `keyturn tenant catalogue {name}`, and accept it with "
-            f"`keyturn tenant sharing {name} {level}`.",
-        }
-        lines = [f"Sharing: {level}.", catalogue[self.catalogue]]
+        lines = [f"Sharing: {level}.", self.about_catalogue(name)]
         if self.reads.pool:
             lines.append(
                 f"It reads the pool. A hidden coin, with a chance of {self.effective_q:g} (it "
                 f"accepts up to {accepted:g}), makes it a sponsor for life. If it is one, its "
                 "leading system messages count towards the pool, and another tenant who guesses "
-                "one word for word can confirm that somebody sent it. Keep secrets out of those "
-                "messages, or send `prompt_cache_key` with them."
+                "one word for word can confirm that somebody sent it, for 7 days or more, also "
+                "after this tenant leaves the pool. Keep secrets out of those messages, or send "
+                "`prompt_cache_key` with them."
             )
         elif level == "pool":
             lines.append(

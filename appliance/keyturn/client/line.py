@@ -3,18 +3,19 @@
 from typing import TypeVar
 
 import httpx2
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from keyturn.client.http import TIMEOUT, api_error, connect, pinned_context, reaching
 from keyturn.client.keeper import Keeper
 from keyturn.client.verification import PolicySource, attest
+from keyturn.errors import KeyturnError, explain
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
 
 class Line:
     def __init__(self, url: str, policy: PolicySource, keeper: Keeper | None = None) -> None:
-        self._url, self.attested = url, attest(url, policy, keeper)
+        self.url, self.attested = url, attest(url, policy, keeper)
         context = pinned_context(self.attested.statement.tls_certificate)
         self._client = connect(httpx2.Client, verify=context, timeout=TIMEOUT)
 
@@ -27,16 +28,19 @@ class Line:
     ) -> Answer:
         # Thousands of idle agents must not each hold one of the gateway's connections.
         headers = {"content-type": "application/json", "connection": "close"}
-        with reaching(self._url):
+        with reaching(self.url):
             response = self._client.request(
                 "POST" if body else "GET",
-                self._url + route,
+                self.url + route,
                 content=body.model_dump_json() if body else None,
                 headers=headers | ({"authorization": f"Bearer {token}"} if token else {}),
             )
         if response.status_code != 200:
             raise api_error(response.status_code, response.content)
-        return answer.model_validate_json(response.content, extra="ignore")
+        try:
+            return answer.model_validate_json(response.content, extra="ignore")
+        except ValidationError as error:
+            raise KeyturnError(f"cannot read the appliance's answer: {explain(error)}") from None
 
     def close(self) -> None:
         self._client.close()

@@ -1,17 +1,22 @@
-"""The operator's key, which signs invites and never needs to be on the appliance."""
+"""The operator's key, which signs invites and orders, and never needs to be on the appliance."""
 
 import math
 import re
 import secrets
 import time
+from contextlib import closing
+from pathlib import Path
 from typing import Literal
 
 from keyturn import settings
-from keyturn.errors import InputError
+from keyturn.client.line import Answer, Line
+from keyturn.client.verification import read_once
+from keyturn.errors import InputError, KeyturnError
 from keyturn.files import expand, home, read_json, write_json, write_text
 from keyturn.protocol.invite import NAME, NAME_RULE, Invite, operator_pin
+from keyturn.protocol.order import Order, SignedOrder, gateway_id
 from keyturn.protocol.signing import Secret, public_key
-from keyturn_attestation.claims import Document
+from keyturn_attestation.claims import Document, Statement
 
 
 class OperatorKey(Document):
@@ -41,8 +46,26 @@ def init(model: str) -> dict[str, str]:
 def invite(name: str, plan: str, lifetime: float) -> str:
     if not (re.fullmatch(NAME, name) and re.fullmatch(NAME, plan)):
         raise InputError(f"a tenant's or plan's name is {NAME_RULE}")
-    if not (path := home() / "operator.key").exists():
-        raise InputError(f"there is no {path}; run `keyturn operator init`")
     expiry = math.ceil(time.time() + lifetime)
     invitation = Invite(id=secrets.token_hex(16), name=name, plan=plan, exp=expiry)
-    return invitation.sign(read_json(path, OperatorKey).key)
+    return invitation.sign(_read_key())
+
+
+def order(
+    url: str, policy: Path, command: str, arguments: Document, answer: type[Answer]
+) -> tuple[Answer, Statement]:
+    """Verify the appliance, and have it obey."""
+    key = _read_key()
+    with closing(Line(url, read_once(policy))) as line:
+        statement = line.attested.statement
+        if statement.operator != operator_pin(public_key(key)):
+            raise KeyturnError(f"this appliance obeys {statement.operator}, not this operator.key")
+        gateway = gateway_id(statement.tls_certificate)
+        unsigned = Order(gateway=gateway, command=command, arguments=arguments.model_dump())
+        return line.ask("/v1/operator", answer, SignedOrder(order=unsigned.sign(key))), statement
+
+
+def _read_key() -> bytes:
+    if not (path := home() / "operator.key").exists():
+        raise InputError(f"there is no {path}; run `keyturn operator init`, or copy the key here")
+    return read_json(path, OperatorKey).key

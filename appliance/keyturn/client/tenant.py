@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+from keyturn.catalogue import Catalogue
+from keyturn.client import tokens
 from keyturn.client.http import key_changed
 from keyturn.client.keeper import Keeper
 from keyturn.client.keyfile import ERASED, KeyFile, KeyStore
@@ -15,8 +17,10 @@ from keyturn.protocol.record import CLOCK_SKEW_SECONDS, Revocations
 from keyturn.protocol.sealing import seal
 from keyturn.protocol.signing import BadSignature, public_key
 from keyturn.protocol.visit import Proof, Receipt, Visit
+from keyturn_attestation.claims import Sharing
 
 ATTEMPTS = 6
+OWN_TOKEN_SECONDS = 3600
 
 
 class Tenant:
@@ -43,18 +47,31 @@ class Tenant:
         if not self.store.path.exists():
             self.store.create(KeyFile.generate(self.url, self.policy))
         elif choice and choice.level == "private":
-            self.store.update(KeyFile.private)
+            self.choose(choice)
         receipt = self.start(invite)
         place = {"url": self.url, "policy": str(self.policy)}
         self.store.update(lambda key_file: key_file.model_copy(update=place))
-        return self.choose(choice) if choice and choice.level != "private" else receipt
+        if choice and choice.level != "private":
+            self.choose(choice)
+            receipt = self.visit()
+        return receipt
 
-    def choose(self, choice: Choice) -> Receipt:
-        """Accept the appliance's terms. `KeyFile.private` needs no appliance."""
-        self.visit()  # a choice overrules only those that this copy has heard of
-        offered = self.terms.offered
+    def choose(self, choice: Choice) -> None:
+        """Save a level, for the next visit to bring. `private` needs no appliance."""
+        offered = Sharing()
+        if choice.level != "private":
+            self.visit()  # a choice overrules only those that this copy has heard of
+            offered = self.terms.offered
         self.store.update(lambda k: k.with_record(choice.applied(k.current_record, offered)))
-        return self.visit()
+
+    def catalogue(self) -> Catalogue:
+        self.visit()  # after a restart, tokens count only once the engine has the record
+        key_file, line = self.store.read(), self._connect(afresh=False)
+        token = tokens.issue(key_file, None, OWN_TOKEN_SECONDS).sign(key_file.identity)
+        catalogue = line.ask("/v1/catalogue", Catalogue, token=token)
+        if catalogue.digest != line.attested.statement.sharing.catalogue:
+            raise KeyturnError("the appliance sent another catalogue than its statement names")
+        return catalogue
 
     @property
     def terms(self) -> Terms:
@@ -112,11 +129,11 @@ class Tenant:
 
     def _connect(self, *, afresh: bool) -> Line:
         key_file = self.store.read()
-        policy = reread(self.policy or key_file.policy)
-        current = policy()
-        if afresh or not (self._line and self._line.attested.holds(current)):
+        url, policy = self.url or key_file.url, reread(self.policy or key_file.policy)
+        current, line = policy(), self._line
+        if afresh or not (line and line.url == url and line.attested.holds(current)):
             self.close()
-        self._line = self._line or Line(self.url or key_file.url, policy, self.keeper)
+        self._line = self._line or Line(url, policy, self.keeper)
         return self._line
 
     def _visit(self, release: bool, invite: str | None) -> Receipt:

@@ -11,9 +11,15 @@ from keyturn.protocol.signing import BadSignature
 from keyturn.protocol.tokens import Token
 from keyturn.protocol.visit import RECORD_HEADER, TENANT_HEADER, USER_HEADER, Standing
 
+_NO_REVOCATIONS = Revocations()
+
 # Applications send the same token again and again. Expiry and revocation are never cached.
-_unverified = lru_cache(4096)(Token.unverified)
 _verified = lru_cache(4096)(Token.verify)
+
+
+@lru_cache(4096)
+def _unverified_issuer(text: str) -> str:
+    return Token.unverified(text).iss
 
 
 def _refusal(message: str) -> ApiError:
@@ -22,8 +28,10 @@ def _refusal(message: str) -> ApiError:
 
 @dataclass(frozen=True, slots=True)
 class _Known:
+    """Kept small: there is one for every tenant, however idle."""
+
     revocations: Revocations
-    record_digest: str
+    record_digest: bytes
     signed_time: float
     as_of: int
 
@@ -43,7 +51,7 @@ class Access:
         if scheme.lower() != "bearer":
             raise _refusal("Send a tenant's token as `Authorization: Bearer TOKEN`.")
         try:
-            if account := self._state.account(_unverified(text.strip()).iss):
+            if account := self._state.account(_unverified_issuer(text.strip())):
                 return _verified(text.strip(), account.identity)
         except BadSignature:
             pass
@@ -60,7 +68,7 @@ class Access:
         return {
             TENANT_HEADER: token.iss,
             USER_HEADER: token.uid or "",
-            RECORD_HEADER: known.record_digest,
+            RECORD_HEADER: known.record_digest.hex(),
         }
 
     def check_not_revoked(self, token: Token) -> None:
@@ -72,9 +80,10 @@ class Access:
 
     def learn(self, tenant: str, standing: Standing) -> _Known:
         if tenant not in self._known or self._known[tenant].as_of < standing.as_of:
+            revocations = Record.unverified(standing.record).revocations
             self._known[tenant] = _Known(
-                Record.unverified(standing.record).revocations,
-                record_digest(standing.record),
+                _NO_REVOCATIONS if revocations == _NO_REVOCATIONS else revocations,
+                bytes.fromhex(record_digest(standing.record)),
                 standing.signed_time,
                 standing.as_of,
             )

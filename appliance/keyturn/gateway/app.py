@@ -15,12 +15,14 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 from keyturn.errors import ApiError, explain
 from keyturn.gateway.access import Access
 from keyturn.gateway.batching import Batcher
+from keyturn.gateway.orders import obey
 from keyturn.gateway.reception import Reception
 from keyturn.gateway.relay import Relay
 from keyturn.gateway.schemas import Chat, Completion, Generation
 from keyturn.gateway.state import State
 from keyturn.protocol import limits
 from keyturn.protocol.invite import operator_key
+from keyturn.protocol.order import SignedOrder
 from keyturn.protocol.tokens import Token
 from keyturn.protocol.visit import Standing, Visit
 from keyturn.runtime import Runtime, call
@@ -45,6 +47,7 @@ def create_app(
         return Evidence.model_validate_json(reply)
 
     settings, batcher = runtime.settings(), Batcher(collect)
+    operator, published = operator_key(settings.operator), runtime.catalogue_file.read_bytes()
     model = {
         "id": settings.model_name,
         "object": "model",
@@ -56,7 +59,7 @@ def create_app(
         state=state,
         access=access,
         tell_engine=lambda visit: standing("/visit", visit.model_dump_json().encode()),
-        operator=operator_key(settings.operator),
+        operator=operator,
         tls_certificate=tls_certificate,
         clock=clock,
     )
@@ -122,6 +125,16 @@ def create_app(
     @app.post("/v1/tenant")
     def visit() -> dict[str, Any]:
         return reception.receive(_document(Visit, limits.VISIT)).model_dump()
+
+    @app.post("/v1/operator")
+    def order() -> dict[str, Any]:
+        verified = _document(SignedOrder, limits.ORDER).verify(operator, tls_certificate)
+        return obey(runtime, verified).model_dump()
+
+    @app.get("/v1/catalogue")
+    def catalogue() -> Response:
+        authenticate()
+        return Response(published, mimetype=JSON)
 
     @app.get("/v1/models")
     def models() -> dict[str, Any]:

@@ -25,6 +25,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 # vLLM adds each choice's index to the seed, dies if the sum overflows, and reads -1 as no seed.
 Seed = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63), AfterValidator(lambda s: s % (1 << 62))]
+Partition = Annotated[str, Field(max_length=1024)]
 Text = Annotated[str, Field(min_length=1)]
 TokenIds = Annotated[list[Count], Field(min_length=1, fail_fast=True)]
 
@@ -111,6 +112,8 @@ class Generation(_Fields):
     ) = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    cache_salt: Partition | None = None
+    prompt_cache_key: Partition | None = None
     user: str | None = Field(default=None, exclude=True)  # only a token can name a user
 
     @property
