@@ -16,6 +16,12 @@ class _Account(Generic[Key]):
     keys: OrderedDict[Key, None] = field(default_factory=OrderedDict)
 
 
+@dataclass(slots=True)
+class _Entry(Generic[Key]):
+    account: _Account[Key]
+    ends: float
+
+
 class Ledger(Generic[Key]):
     """The least recently used goes first. An owner at its cap loses its own keys, so however
     much it sends, it displaces no more than that cap of others'. Time must never run backwards."""
@@ -29,7 +35,7 @@ class Ledger(Generic[Key]):
     ) -> None:
         self.total, self.per_owner, self.seconds, self.size = total, per_owner, seconds, 0
         self._size_of = size_of
-        self._entries: OrderedDict[Key, tuple[_Account[Key], float]] = OrderedDict()
+        self._entries: OrderedDict[Key, _Entry[Key]] = OrderedDict()
         self._accounts: dict[Hashable, _Account[Key]] = {}
 
     def __contains__(self, key: object) -> bool:
@@ -50,17 +56,18 @@ class Ledger(Generic[Key]):
         A key stays with the owner that added it. The chain's end counts as the older, since it is
         of no use without the start.
         """
+        entries, ends = self._entries, now + self.seconds
         for key in reversed(chain):
-            if entry := self._entries.get(key):
-                account = entry[0]
-                self._entries.move_to_end(key)
-                account.keys.move_to_end(key)
+            if entry := entries.get(key):
+                entry.ends = ends
+                entries.move_to_end(key)
+                entry.account.keys.move_to_end(key)
             else:
                 account = self._accounts.get(owner) or _Account(owner)
                 self._accounts[owner], account.keys[key] = account, None
                 account.size += (size := self._size_of(key))
                 self.size += size
-            self._entries[key] = account, now + self.seconds
+                entries[key] = _Entry(account, ends)
         gone = []
         while self.held_by(owner) > self.per_owner:
             gone.append(self.remove(next(iter(self._accounts[owner].keys))))
@@ -70,12 +77,12 @@ class Ledger(Generic[Key]):
 
     def expire(self, now: float) -> list[Key]:
         gone = []
-        while self._entries and self._entries[key := self.oldest()][1] <= now:
+        while self._entries and self._entries[key := self.oldest()].ends <= now:
             gone.append(self.remove(key))
         return gone
 
     def remove(self, key: Key) -> Key:
-        account, _ = self._entries.pop(key)
+        account = self._entries.pop(key).account
         del account.keys[key]
         account.size -= (size := self._size_of(key))
         self.size -= size
