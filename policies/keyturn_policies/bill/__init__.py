@@ -1,1 +1,1 @@
-"""What a sharing policy costs in hits and memory, from a replayed trace."""
+"""What partitioning costs: a trace of requests, replayed under each way of sharing."""

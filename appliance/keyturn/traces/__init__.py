@@ -1,0 +1,1 @@
+"""The bill's files: traces in, tables and plots out."""
