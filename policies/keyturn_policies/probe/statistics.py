@@ -77,10 +77,21 @@ class Curve:
     def must_stop(self) -> bool:
         return self.probes_needed is not None and self.probes_needed <= STOP_RULE_PROBES
 
+    @property
+    def decisive_up_to(self) -> int | None:
+        """The most probes with enough games to show a leak, had every guess been right."""
+
+        def flawless(point: Point) -> Tally:
+            return Tally(point.games // 2, point.games // 2, point.games // 2, 0)
+
+        best = Curve.of({point.probes: flawless(point) for point in self.points}, self.q)
+        return max((point.probes for point in best.points if point.lower > self.q), default=None)
+
     def report(self) -> dict[str, object]:
         return asdict(self.strongest) | {
             "probes_needed": self.probes_needed,
             "must_stop": self.must_stop,
+            "decisive_up_to": self.decisive_up_to,
             "q": self.q,
             "confidence": CONFIDENCE,
             "curve": [asdict(point) for point in self.points],
