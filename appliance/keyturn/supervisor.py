@@ -1,11 +1,9 @@
 """`keyturn serve`: runs the attester, the engine and the gateway, and restarts the last two."""
 
 import ctypes
-import fcntl
 import logging
 import os
 import resource
-import shutil
 import signal
 import socket
 import subprocess
@@ -29,7 +27,6 @@ RESTART_SECONDS = 1
 STOP_SECONDS = 40  # longer than the gateway gives running streams
 KILL_SECONDS = 5
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-PARKED_PREFIX = "keyturn-parked-"
 _PR_SET_PDEATHSIG = 1
 
 log = logging.getLogger("keyturn")
@@ -130,9 +127,7 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
         # All parts work from the one copy that the attester hashes.
         runtime.settings_file.write_text(read_text(config), encoding="utf-8")
         settings = runtime.settings()
-        stack.enter_context(
-            _lay_out_caches(runtime, settings.relative_to(config.parent.absolute()))
-        )
+        _lay_out_caches(runtime, settings.relative_to(config.parent.absolute()))
         with stop.interrupting():
             link_model(settings.model, config.parent, runtime.model, settings.revision)
 
@@ -172,33 +167,14 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
         raise KeyturnError("the attester stopped, and the appliance cannot go on without it")
 
 
-def _lay_out_caches(runtime: Runtime, settings: Settings) -> ExitStack:
-    """Closing the result removes the parked files."""
+def _lay_out_caches(runtime: Runtime, settings: Settings) -> None:
     catalogue = read_catalogue(settings.sharing.catalogue)
     runtime.catalogue_file.write_bytes(catalogue.model_dump_json().encode())
     folder = settings.parking.folder or home() / "parked"
-    with ExitStack() as stack:
-        try:
-            for left in private_folder(folder).glob(f"{PARKED_PREFIX}*"):
-                with suppress(OSError), _claimed(left):  # unless another appliance is using it
-                    pass
-            own = Path(tempfile.mkdtemp(prefix=PARKED_PREFIX, dir=folder))
-            stack.enter_context(_claimed(own))
-        except OSError as error:
-            raise InputError(f"cannot park in {folder}: {error.strerror}") from None
-        runtime.parked.symlink_to(own)
-        return stack.pop_all()
-
-
-@contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    """Lock a folder, and remove it afterwards."""
-    with ExitStack() as stack:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        yield
+    try:
+        runtime.parked.symlink_to(private_folder(folder))
+    except OSError as error:
+        raise InputError(f"cannot park in {folder}: {error.strerror}") from None
 
 
 def _engine_answers(runtime: Runtime) -> bool:

@@ -89,21 +89,11 @@ def test_a_tenants_share_fits_in_the_whole():
         parking("ram_mib = 1", "disk_mib = 2", "tenant_mib = 4")
 
 
-def test_a_start_removes_what_a_crash_left_and_nothing_else(tmp_path):
-    folder = tmp_path / "disk"
-    for name in ("keyturn-parked-crashed", "photos"):
-        (folder / name).mkdir(parents=True)
-        (folder / name / "file").touch()
-    (folder / "keyturn-parked-link").symlink_to("photos")
-    first, second = Runtime(tmp_path), Runtime(folder / "photos")
-    chosen = parking(f"folder = '{folder}'")
-    with _lay_out_caches(first, chosen):
-        (first.parked / "file").touch()
-        with _lay_out_caches(second, chosen):
-            assert (first.parked / "file").exists() and not [*second.parked.iterdir()]
-            assert second.parked.stat().st_mode & 0o777 == 0o700
-    assert {path.name for path in folder.iterdir()} == {"keyturn-parked-link", "photos"}
-    assert (folder / "photos" / "file").exists()
-
+def test_the_parking_folder_is_made_private_or_refused(tmp_path):
+    runtime = Runtime(tmp_path)
+    (tmp_path / "file").touch()
     with pytest.raises(InputError, match=r"cannot park in .*file"):
-        _lay_out_caches(first, parking(f"folder = '{folder}/photos/file'"))
+        _lay_out_caches(runtime, parking(f"folder = '{tmp_path}/file'"))
+    _lay_out_caches(runtime, parking(f"folder = '{tmp_path}/disk'"))
+    assert runtime.parked.samefile(tmp_path / "disk")
+    assert runtime.parked.stat().st_mode & 0o777 == 0o700

@@ -37,10 +37,6 @@ def host(tmp_path_factory):
         (made.home.path / "prompts.toml").write_text("\n".join(["[prompts]", *lines]))
         made.set_table("sharing", catalogue="prompts.toml", pool_q=0.5)
         yield made.start()
-        parked = made.home.path / "parked"
-        assert len([*parked.iterdir()]) == 1
-        made.stop()
-        assert not [*parked.iterdir()]
 
 
 @pytest.fixture

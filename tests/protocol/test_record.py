@@ -107,10 +107,10 @@ def check_choices(steps):
         if isinstance(step, tuple):
             records[i], known[i] = before.choosing(*step), known[i] | {now}
             assert records[i].sharing == step[0]
-        elif isinstance(step, bool):
-            records[i] = before.next_generation(erased=step)
         elif isinstance(step, Revocations):
             records[i] = before.revoking(step)
+        elif isinstance(step, bool):
+            records[i] = before.next_generation(erased=step)
         else:
             other, mine, theirs = records[step], known[i], known[step]
             records[i], known[i] = before.reconciled(other), mine | theirs

@@ -56,6 +56,6 @@ def sharing(
     asked = SharingArguments(pooling=None if action is None else action == "resume")
     with progress("Verifying and asking"):
         answer, statement = operator.order(appliance_url(url), policy, "sharing", asked, Pooling)
-    state = "not stopped" if answer.pooling else "stopped, also after a restart. The pool is empty"
+    state = "not stopped" if answer.pooling else "stopped, and the pool is empty"
     text = f"{on_offer(statement.sharing)}\nPooling is {state}."
     show(answer.model_dump() | statement.sharing.model_dump(), as_json, text)
