@@ -13,12 +13,14 @@ import pytest
 
 from keyturn.client.probing import channels
 from keyturn.client.probing.crowd import Crowd, ground_seed
-from keyturn.client.probing.run import Sizes, run, verdict
+from keyturn.client.probing.report import findings
+from keyturn.client.probing.run import Sizes, run
 from keyturn.client.probing.stopwatch import Answer, Stopwatch
 from keyturn.errors import ApiError, KeyturnError
 from keyturn_attestation.claims import Sharing
 from keyturn_policies.ledger import Ledger
 from keyturn_policies.sharing import ITEM_TOKENS, Member, PoolRules, SharingPolicy, is_sponsor
+from tests.support.appliance import Home
 
 GAMES = Sizes(games=300, probes=3, items=4, channel_games=0, fill=0)
 CHANNELS = replace(GAMES, games=40, channel_games=100, fill=16)
@@ -104,6 +106,13 @@ def play(monkeypatch):
     return play
 
 
+def verdict(outcomes):
+    found = findings(outcomes)
+    word = found.details["pool"]["verdict"]
+    assert found.failed == (word != "pass")
+    return word, found.verdict
+
+
 def lower(outcome):
     return outcome.curve.strongest.lower
 
@@ -114,11 +123,8 @@ def test_a_sound_pool_passes_and_both_controls_fall(play):
     assert lower(outcomes["share-all"]) > 0.9 and lower(outcomes["pool-sponsor"]) > 0.6
     assert lower(outcomes["pool"]) <= 0.02 and lower(outcomes["private"]) == 0
     assert [point.probes for point in outcomes["pool"].curve.points] == [1, 2, 3]
-    assert outcomes["share-all"].details["by_cached_tokens"] == {
-        "probes": 300,
-        "hits": 150,
-        "misjudged": 0,
-    }
+    counts = {"timed": 300, "cached": 150, "contradicted": 0}
+    assert outcomes["share-all"].details.items() >= counts.items()
 
 
 @pytest.mark.parametrize(
@@ -126,7 +132,8 @@ def test_a_sound_pool_passes_and_both_controls_fall(play):
 )
 def test_a_leak_trips_the_stop_rule(play, fault, leaks):
     outcomes = play(Model(**{fault: True}))
-    assert verdict(outcomes) == ("stop", f"Stop pooling: `{leaks}` leaks more than q = 0.02.")
+    word, reason = verdict(outcomes)
+    assert word == "stop" and f"the {leaks} " in reason
     assert outcomes[leaks].curve.probes_needed == 1
 
 
@@ -140,13 +147,13 @@ def test_a_run_with_no_pool_shows_nothing(play):
     stopped.policy.stop()
     for model in stopped, Model(q=0):
         word, reason = verdict(play(model))
-        assert word == "inconclusive" and "`pool-sponsor` did not fall" in reason
+        assert word == "inconclusive" and "pool-sponsor did not fall" in reason
 
 
 def test_times_alone_decide(play):
     outcomes = play(Model(item_ms=0, all_sponsor=True))
     assert verdict(outcomes)[0] == "inconclusive" and lower(outcomes["share-all"]) == 0
-    assert outcomes["share-all"].details["by_cached_tokens"]["hits"] == 150
+    assert outcomes["share-all"].details["cached"] == 150
 
 
 @pytest.mark.parametrize("model", [Model(context=300), Model(sponsor_items=2)])
@@ -169,6 +176,7 @@ def test_each_channel_is_found_and_none_stops_pooling(play):
     outcomes = play(Model(), CHANNELS)
     assert all(lower(outcome) > 0.6 for outcome in of_channels(outcomes))
     assert outcomes["channel:batch"].details["effect_ms"] == pytest.approx(40, abs=2)
+    assert findings(outcomes).details["channel:batch"]["must_stop"] is False
     assert verdict(outcomes)[0] == "pass"
 
 
@@ -227,3 +235,15 @@ def test_a_crowd_has_the_level_q_and_coin_asked_for(crowd):
                 record = guest.key_file.current_record
                 assert (record.sharing, record.accepted.pool_q) == ("pool", 0.01)
                 assert is_sponsor(guest.key_file.keys.sharing_seed, 0.01) == sponsor
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--fill", "0"], "go with --url"),
+        (["--url", "https://127.0.0.1"], "needs --policy"),
+        (["--url", "https://127.0.0.1", "--policy", "p", "--probes", "1001"], "1,000 probes"),
+    ],
+)
+def test_wrong_options_are_refused_before_any_request(tmp_path, options, cause):
+    assert cause in Home(tmp_path).run("sharing", "probe", *options, status=2).stderr

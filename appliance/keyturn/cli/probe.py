@@ -1,6 +1,8 @@
-from collections.abc import Mapping
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -9,36 +11,80 @@ from keyturn.cli.common import Json, progress, show
 from keyturn.errors import InputError
 
 if TYPE_CHECKING:
+    from keyturn.client.probing.findings import Findings
     from keyturn_policies.probe.statistics import Curve
 
 LEAST_Q = 0.0001  # grinding one sponsor's seed takes 1 / q tries
-STOP = "keyturn operator sharing stop"
+
+Step = TypeVar("Step")
 
 
 def probe(
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url",
+            metavar="URL",
+            help="Play against your own appliance, by real times. Needs operator.key.",
+        ),
+    ] = None,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --url: the release policy.")
+    ] = None,
     q: Annotated[
         float | None,
         typer.Option("--q", metavar="Q", help="The chance of being a sponsor. Default: 0.02."),
     ] = None,
     seed: Seed = 0,
     games: Annotated[
-        int,
+        int | None,
         typer.Option(
             metavar="N",
             min=2,
             max=10**7,
-            help="Games against the pool. Fewer go past 10 probes, and a control gets a tenth.",
+            help="Games against the pool. Fewer go past 10 probes, and a control gets a tenth. "
+            "Default: 20,000, or with --url 300 for each policy.",
         ),
-    ] = 20_000,
+    ] = None,
     probes: Annotated[
-        int,
+        int | None,
         typer.Option(
             metavar="N",
             min=1,
             max=10**8,
-            help="The adversary's requests in the longest game. A control's end at 2,000.",
+            help="The adversary's requests in the longest game. A control's end at 2,000. "
+            "Default: 1,000,000, or with --url 4.",
         ),
-    ] = 10**6,
+    ] = None,
+    items: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=1024,
+            help="With --url: the most items, of 128 tokens, in a prompt. Default: 4.",
+        ),
+    ] = None,
+    channel_games: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=10**5,
+            help="With --url: games for each channel that the bound leaves out; 0 skips them. "
+            "Default: 100.",
+        ),
+    ] = None,
+    fill: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=10**4,
+            help="With --url: the most prompts that each game of the occupancy channel may send "
+            "to fill the device's cache. Default: 32.",
+        ),
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the curves: .svg, .png or .pdf.")
     ] = None,
@@ -46,20 +92,52 @@ def probe(
 ) -> None:
     """Play the guessing game: can other tenants tell whether a target sent an item?
 
-    Exits with 1 if the pool fails the stop rule. The controls are meant to fall.
+    Exits with 1 if the pool fails the stop rule, or a run with --url shows nothing. The controls
+    are meant to fall.
     """
     from keyturn.plots import check_can_plot
     from keyturn_policies.sharing import DEFAULT_Q
 
     if plot:
         check_can_plot(plot)
-    curves, verdict = _simulate(DEFAULT_Q if q is None else q, seed, games, probes)
-    _present(curves, verdict, plot, as_json)
+    live = {"items": items, "channel_games": channel_games, "fill": fill}
+    if url is None:
+        if any(value is not None for value in (policy, *live.values())):
+            raise InputError("--policy, --items, --channel-games and --fill go with --url")
+        q = DEFAULT_Q if q is None else q
+        findings = _simulate(q, seed, games or 20_000, probes or 10**6)
+    elif policy is None or q is not None or seed:
+        raise InputError("--url needs --policy, and takes no --seed or --q: the statement gives q")
+    else:
+        findings = _play_live(url, policy, live | {"games": games, "probes": probes})
+    _present(findings, plot, as_json)
 
 
-def _simulate(q: float, seed: int, games: int, probes: int) -> tuple[dict[str, "Curve"], str]:
+def _play_live(url: str, policy: Path, given: Mapping[str, int | None]) -> "Findings":
+    from keyturn.client.probing import report
+    from keyturn.client.probing.crowd import Crowd
+    from keyturn.client.probing.run import Sizes, run
+    from keyturn.client.probing.stopwatch import Stopwatch
+
+    sizes = Sizes(**{name: size for name, size in given.items() if size is not None})
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the crowd is erased
+    with Crowd(url, policy) as crowd:
+        typer.echo(report.notice(sizes), err=True)
+        outcomes = run(crowd, Stopwatch(crowd.http, crowd.statement.model_name), sizes, _track)
+    return report.findings(outcomes)
+
+
+def _track(steps: Sequence[Step], title: str) -> Iterator[Step]:
+    # This bar draws between steps. One with a thread of its own would disturb the timing.
+    with typer.progressbar(steps, label=title, file=sys.stderr, show_pos=True) as bar:
+        yield from bar
+
+
+def _simulate(q: float, seed: int, games: int, probes: int) -> "Findings":
     from random import Random
 
+    from keyturn import curves as views
+    from keyturn.client.probing.findings import Findings
     from keyturn_policies.probe.contenders import contenders, positive_controls
     from keyturn_policies.probe.game import control_schedule, measure, schedule
 
@@ -71,15 +149,19 @@ def _simulate(q: float, seed: int, games: int, probes: int) -> tuple[dict[str, "
         with progress(f"Playing against {name}"):
             curves[name] = measure(contender, pairs, q, Random(f"{name} {seed}"))
     standing = [name for name in positive_controls(q) if not curves[name].must_stop]
-    return curves, _verdict(curves["pool"], standing)
+    pool = curves["pool"]
+    effort = (
+        "A probe is one request from the adversary. Games against the pool, and how many probes "
+        f"they ran to:\n{views.effort(pool)}."
+    )
+    return Findings(curves, {}, effort, _verdict(pool, standing), failed=pool.must_stop)
 
 
 def _verdict(pool: "Curve", standing: list[str]) -> str:
+    from keyturn.client.probing.findings import STOP, stop_pooling
+
     if pool.must_stop:
-        return (
-            f"Stop pooling: at {pool.probes_needed:,} probes, the pool leaks more than "
-            f"q = {pool.q:g}. Run `{STOP}`."
-        )
+        return stop_pooling("the pool", pool)
     if standing or not pool.decisive_up_to:
         return (
             f"Inconclusive: {', '.join(standing) or 'a control'} did not fall, so this run might "
@@ -98,18 +180,15 @@ def _verdict(pool: "Curve", standing: list[str]) -> str:
     return verdict
 
 
-def _present(curves: Mapping[str, "Curve"], verdict: str, plot: Path | None, as_json: bool) -> None:
+def _present(findings: "Findings", plot: Path | None, as_json: bool) -> None:
     from keyturn import curves as views
 
+    curves, details, notes, verdict, failed = findings
     if plot:
         views.plot(curves, plot)
-    reports = {name: curve.report() for name, curve in curves.items()}
-    effort = (
-        "A probe is one request from the adversary. Games against the pool, and how many probes "
-        f"they ran to:\n{views.effort(curves['pool'])}."
-    )
-    show(reports, as_json, f"{views.table(curves)}\n\n{effort}\n\n{verdict}")
+    reports = {name: curve.report() | details.get(name, {}) for name, curve in curves.items()}
+    show(reports, as_json, f"{views.table(curves)}\n\n{notes}\n\n{verdict}")
     if as_json:
         typer.echo(verdict, err=True)
-    if curves["pool"].must_stop:
+    if failed:
         raise typer.Exit(1)

@@ -11,8 +11,9 @@ from keyturn.client.probing.stopwatch import Answer, Stopwatch
 from keyturn_policies.probe.statistics import Curve, Tally
 from keyturn_policies.sharing import ITEM_TOKENS, Level, PoolRules
 
+SHARE_ALL, SPONSORS = "share-all", "pool-sponsor"  # the controls
 PLANTERS = PoolRules.floor - 1  # so that the target's vote is the one that admits
-# Each game that this control wins leaves its prompt in the pool for a lease, so it plays few.
+# Each prompt that a sponsor target sends stays in the pool for a lease, so they play few.
 MAX_SPONSOR_GAMES = 60
 
 
@@ -24,10 +25,9 @@ class Kind(NamedTuple):
 # A private target gets a sponsor's seed: the level must hold whichever way the coin falls.
 TARGETS = {
     "pool": Kind("pool", sponsor=False),
-    "pool-sponsor": Kind("pool", sponsor=True),
+    SPONSORS: Kind("pool", sponsor=True),
     "private": Kind("private", sponsor=True),
 }
-SHARE_ALL = "share-all"
 
 
 class Played(NamedTuple):
@@ -42,7 +42,7 @@ class Schedule:
 
     @property
     def games_of(self) -> dict[str, int]:
-        fewer = {"pool-sponsor": min(self.games, MAX_SPONSOR_GAMES)}
+        fewer = {SPONSORS: min(self.games, MAX_SPONSOR_GAMES)}
         return dict.fromkeys([*TARGETS, SHARE_ALL], self.games) | fewer
 
     def targets(self, policy: str) -> int:
@@ -116,9 +116,11 @@ class Game:
             tallies = {n: tallies[n].after(sent=sent, yes=any(hits[:n])) for n in tallies}
             for hit, probe in zip(hits, probes, strict=True):
                 cached = 2 * probe.cached_tokens >= self.prompts.tokens
-                counts.update(probes=1, hits=cached, misjudged=hit != cached)
-        details = {"calibration": self.times.report(), "by_cached_tokens": dict(counts)}
-        return Outcome(Curve.of(tallies, self._q), {"prompt_tokens": self.prompts.tokens} | details)
+                counts.update(
+                    {"timed": 1, "cached": int(cached), "contradicted": int(hit != cached)}
+                )
+        details = {"prompt_tokens": self.prompts.tokens, **self.times.report(), **counts}
+        return Outcome(Curve.of(tallies, self._q), details)
 
     def _join(self, count: int, kind: Kind) -> list[Guest]:
         ground = kind.sponsor and self._q > 0

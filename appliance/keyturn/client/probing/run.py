@@ -1,31 +1,38 @@
-"""A whole run: the policies' games, then the channels', and the verdict."""
+"""A whole run: the policies' games, then the channels'."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 from keyturn.client.probing.channels import Neighbour, Target
 from keyturn.client.probing.crowd import Crowd
-from keyturn.client.probing.game import SHARE_ALL, Game, Schedule
+from keyturn.client.probing.game import Game, Schedule
 from keyturn.client.probing.guessing import REHEARSALS, Outcome, Times, Track, worlds
 from keyturn.client.probing.occupancy import Squatter
 from keyturn.client.probing.stopwatch import Stopwatch
+from keyturn.errors import InputError
 from keyturn_policies.probe.statistics import Curve, Tally
 
 CHANNEL = "channel:"
 CHANNEL_TENANTS = 3
+MAX_GAMES, MAX_PROBES = 100_000, 1000
 
-Verdict = Literal["pass", "stop", "inconclusive"]
 Observe = Callable[[Target, bool], dict[str, float]]
 
 
 @dataclass(frozen=True)
 class Sizes:
-    games: int  # for each policy
-    probes: int
-    items: int
-    channel_games: int  # for each channel
-    fill: int  # the most prompts that may be sent to fill the device's cache
+    games: int = 300  # for each policy
+    probes: int = 4
+    items: int = 4
+    channel_games: int = 100  # for each channel
+    fill: int = 32  # the most prompts that may be sent to fill the device's cache
+
+    def __post_init__(self) -> None:
+        if self.games > MAX_GAMES or self.probes > MAX_PROBES:
+            raise InputError(
+                "each game and each probe registers a tenant, so --url takes at most "
+                f"{MAX_GAMES:,} games and {MAX_PROBES:,} probes"
+            )
 
     @property
     def schedule(self) -> Schedule:
@@ -51,26 +58,6 @@ def run(crowd: Crowd, watch: Stopwatch, sizes: Sizes, track: Track) -> dict[str,
         channels = _channels(crowd, watch, game, sizes, track)
         outcomes |= {CHANNEL + name: outcome for name, outcome in channels.items()}
     return outcomes
-
-
-def verdict(outcomes: Mapping[str, Outcome]) -> tuple[Verdict, str]:
-    """No channel bears on it, since the bound does not cover them."""
-    curves = {name: outcome.curve for name, outcome in outcomes.items()}
-    q, upper = curves["pool"].q, curves["pool"].strongest.upper
-    for policy in "pool", "private":
-        if curves[policy].must_stop:
-            return "stop", f"Stop pooling: `{policy}` leaks more than q = {q:g}."
-    causes = {
-        SHARE_ALL: "the timing is too noisy, or the games are too few",
-        "pool-sponsor": "pooling is off or stopped, the timing is too noisy, or games are too few",
-    }
-    for control, cause in causes.items():
-        if not curves[control].must_stop:
-            return "inconclusive", f"This run shows nothing: `{control}` did not fall, so {cause}."
-    return "pass", (
-        f"Both controls fell, and nothing shows a leak above q = {q:g}. "
-        f"Against the pool, this adversary's advantage is at most {upper:.2f}."
-    )
 
 
 def _channels(
