@@ -8,7 +8,6 @@ import time
 from contextlib import ExitStack
 
 from benchmarks.timing import medians_ms
-from keyturn.engine.keyring import request_fields
 from tests.support.engines import engine_environment, perplexity, running
 
 MODES = ("off", "rotated", "sealed")
@@ -22,18 +21,14 @@ CONTEXT, STEPS = 512, 40
 
 def start_decoding(engine, batch):
     """Gives the milliseconds that each prompt took to read."""
-    from vllm import SamplingParams
-
     prompts = [list(range(1000 * batch + i, 1000 * batch + i + CONTEXT)) for i in range(batch)]
     start = time.perf_counter()
     engine.generate(*(("a", prompt) for prompt in prompts), max_tokens=1)
     elapsed = time.perf_counter() - start
 
-    fields, core = request_fields("a", ""), engine.llm.llm_engine
-    parameters = {"max_tokens": STEPS + 8, "ignore_eos": True, "extra_args": fields["vllm_xargs"]}
+    core = engine.llm.llm_engine
     for i, tokens in enumerate(prompts):
-        prompt = {"prompt_token_ids": tokens, "cache_salt": fields["cache_salt"]}
-        core.add_request(f"{batch}-{i}", prompt, SamplingParams(**parameters))
+        core.add_request(f"{batch}-{i}", *engine.prepare("a", tokens, max_tokens=STEPS + 8))
     for _ in range(3):
         core.step()
     return round(1000 * elapsed / batch)

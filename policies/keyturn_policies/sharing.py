@@ -44,6 +44,9 @@ class Member:
         return cls(pinned, pool, name if sponsors else None)
 
 
+PRIVATE = Member()
+
+
 @dataclass(frozen=True)
 class PoolRules:
     """Sizes are in items."""

@@ -1,6 +1,5 @@
 """The real vLLM in this process, beside transformers, in float32."""
 
-import random
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,7 +11,7 @@ import torch
 from keyturn_kernels.attention import Attention
 from keyturn_kernels.interface import NO_KEY
 from keyturn_kernels.reference import rows_and_nonces
-from tests.support.engines import engine_environment, running
+from tests.support.engines import Engine, engine_environment, running
 from tests.support.kernels import kernels_named
 from tests.support.models import DEEPSEEK, tiny_model
 
@@ -37,39 +36,6 @@ TOLERANCE = {"fp8": 0.7, "float16": 0.05, "float32": 1e-3}
 
 def on(*names):
     return pytest.mark.parametrize("engine", names, indirect=True)
-
-
-class Engine:
-    def __init__(self, local, folder, tolerance):
-        from transformers import AutoModelForCausalLM
-
-        self.local, self.runner, self.tolerance = local, local.runner, tolerance
-        self.plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        self.scheduler = local.llm.llm_engine.engine_core.engine_core.scheduler
-        self.random = random.Random(0)
-
-    def prompt(self, length):
-        return [self.random.randrange(3, 256) for _ in range(length)]
-
-    def generate(self, *requests, **options):
-        options = {"max_tokens": 4, "temperature": 0, "logprobs": 5} | options
-        return self.local.generate(*requests, **options)
-
-    def is_right(self, *results):
-        return all(self.gap(result) < self.tolerance for result in results)
-
-    @torch.no_grad()
-    def gap(self, result):
-        """The largest distance from transformers' log-probabilities."""
-        answer = result.outputs[0]
-        logits = self.plain(torch.tensor([[*result.prompt_token_ids, *answer.token_ids]])).logits
-        expected = logits[0, len(result.prompt_token_ids) - 1 : -1].log_softmax(-1)
-        gaps = [
-            found.logprob - row[token].item()
-            for row, step in zip(expected, answer.logprobs, strict=True)
-            for token, found in step.items()
-        ]
-        return torch.tensor(gaps).abs().max()  # torch's max, since it does not drop a NaN
 
 
 @pytest.fixture(scope="module")
@@ -191,7 +157,7 @@ def test_preemption_and_block_reuse_repeat_no_nonce(engine, monkeypatch, countin
 
 def rows_in_use(engine):
     table = engine.runner.keys.table
-    return int((table.words.any(1) | table.signs.movedim(1, 0).flatten(1).any(1)).sum())
+    return int((table.words.any(1) | table.signs.movedim(1, 0).flatten(1).any(1))[:-1].sum())
 
 
 @on("llama")
@@ -269,13 +235,16 @@ def test_sampling_follows_the_distribution_and_the_seed(engine):
 
 @on("llama")
 def test_a_layer_outside_the_backend_is_refused(engine):
-    from keyturn.engine.worker import protected_layers
+    from keyturn.engine.backend import protected_layers
 
     layers = engine.runner.layers
-    assert len(protected_layers(layers)) == 2
+    assert len(protected_layers(engine.runner.vllm_config)) == 2
     stock = mock.Mock(spec=next(iter(layers.values())), impl=object())
+    config = mock.Mock(
+        compilation_config=mock.Mock(static_forward_context=layers | {"stock": stock})
+    )
     with pytest.raises(RuntimeError, match="stock would bypass"):
-        protected_layers(layers | {"stock": stock})
+        protected_layers(config)
 
 
 def test_a_model_whose_windows_vllm_would_ignore_is_refused(smollm2, tmp_path):

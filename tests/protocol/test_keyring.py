@@ -9,17 +9,18 @@ from keyturn.client.keyfile import KeyFile
 from keyturn.client.tenant import make_visit
 from keyturn.client.verification import Attested
 from keyturn.engine.keyring import Keyring
+from keyturn.engine.ticket import Ticket
 from keyturn.errors import ApiError
 from keyturn.protocol.record import Revocations, record_digest
 from keyturn.protocol.visit import Proof
-from keyturn_attestation.claims import Statement
+from keyturn_attestation.claims import Sharing, Statement
 from tests.support.impostor import statement
 
 
 class Engine:
     def __init__(self):
         self.loaded, self.log = {}, []
-        self.keyring = Keyring(self)
+        self.keyring = Keyring(self, Sharing())
         text = statement(release_key=self.keyring.release_key.public)
         self.attested = Attested(Statement.model_validate_json(text), text, policy=None, time=0)
 
@@ -47,14 +48,14 @@ class Engine:
         return "ok"
 
     def admit(self, key_file):
-        return self.keyring.admit(key_file.tenant_id, "", record_digest(key_file.record))[1]
+        return Ticket(self.key(key_file).handle).fields()
 
     def key(self, key_file):
-        return self.keyring.admit(key_file.tenant_id, "", record_digest(key_file.record))[0]
+        return self.keyring.admit(key_file.tenant_id, record_digest(key_file.record))[0]
 
 
 def tenant():
-    return KeyFile.generate("https://localhost", "policy", "private")
+    return KeyFile.generate("https://localhost", "policy")
 
 
 def revoking(key_file, *token_ids):

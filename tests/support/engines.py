@@ -2,12 +2,14 @@
 
 import math
 import os
+import random
 import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 from unittest import mock
 
+import torch
 from flask import Flask
 
 from keyturn.engine import local
@@ -30,12 +32,49 @@ def engine_environment():
 
 
 @contextmanager
-def running(model, mode="sealed", **settings):
+def running(model, mode="sealed", parking=local.NO_PARKING, sharing=local.NO_SHARING, **settings):
     """An engine that holds the keys of tenants a, b and c."""
-    with closing(local.LocalEngine(model, EngineSettings(**settings), mode)) as engine:
+    with closing(
+        local.LocalEngine(model, EngineSettings(**settings), mode, parking, sharing)
+    ) as engine:
         for tenant in "abc":
             engine.worker.load_key(tenant, tenant.encode() * 32)
         yield engine
+
+
+class Engine:
+    """An engine, beside transformers in float32."""
+
+    def __init__(self, local, folder, tolerance):
+        from transformers import AutoModelForCausalLM
+
+        self.local, self.runner, self.tolerance = local, local.runner, tolerance
+        self.plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.scheduler = local.scheduler
+        self.random = random.Random(0)
+
+    def prompt(self, length):
+        return [self.random.randrange(3, 256) for _ in range(length)]
+
+    def generate(self, *requests, **options):
+        options = {"max_tokens": 4, "temperature": 0, "logprobs": 5} | options
+        return self.local.generate(*requests, **options)
+
+    def is_right(self, *results):
+        return all(self.gap(result) < self.tolerance for result in results)
+
+    @torch.no_grad()
+    def gap(self, result):
+        """The largest distance from transformers' log-probabilities."""
+        answer = result.outputs[0]
+        logits = self.plain(torch.tensor([[*result.prompt_token_ids, *answer.token_ids]])).logits
+        expected = logits[0, len(result.prompt_token_ids) - 1 : -1].log_softmax(-1)
+        gaps = [
+            found.logprob - row[token].item()
+            for row, step in zip(expected, answer.logprobs, strict=True)
+            for token, found in step.items()
+        ]
+        return torch.tensor(gaps).abs().max()  # torch's max, since it does not drop a NaN
 
 
 def perplexity(model, mode, cache_dtype, texts, tokens, chunk):

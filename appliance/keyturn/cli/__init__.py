@@ -1,6 +1,8 @@
 """The `keyturn` command. Each command imports what it needs itself, so that help comes at once."""
 
 import sys
+from io import TextIOWrapper
+from typing import cast
 
 import typer
 
@@ -51,6 +53,7 @@ def _options(
 
 
 def main() -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         app(prog_name="keyturn")
     except (KeyturnError, OSError) as error:

@@ -10,6 +10,6 @@ if __name__ == "__main__":  # vLLM's child process imports this module again
     runtime = Runtime(Path(sys.argv[1]))
     try:
         backend_for(runtime.model)  # a refusal comes at once, before vLLM is imported
+        serve(runtime)
     except KeyturnError as error:
         sys.exit(f"engine: {error}")
-    serve(runtime)

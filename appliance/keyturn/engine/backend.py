@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.kv_cache_interface import KVCacheLayout
@@ -145,6 +146,16 @@ class LatentLayer(Layer):
         if batch.decoding:
             return attention.decode_latent(batch, queries, *ups)
         return attention.prefill_latent(batch, queries, latents, positional, *ups)
+
+
+def protected_layers(config: Any) -> dict[str, Any]:
+    """The allow-list of architectures is a promise. This checks the model that was really built."""
+    built = config.compilation_config.static_forward_context
+    layers = {name: x for name, x in built.items() if isinstance(x, AttentionLayerBase)}
+    for name, layer in layers.items():
+        if not isinstance(getattr(layer, "impl", None), Layer):
+            raise RuntimeError(f"layer {name} would bypass the protected cache")
+    return layers
 
 
 class NoPrefill(MLAPrefillBackend):

@@ -1,9 +1,14 @@
-"""What the keyring asks of vLLM's engine core."""
+"""What the server asks of vLLM's engine core."""
 
+import asyncio
 import re
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
+
+from keyturn.errors import KeyturnError
+
+EXPIRY_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -21,3 +26,17 @@ class CoreClient:
 
     async def drop_key(self, handle: str) -> None:
         await self.engine.collective_rpc("drop_key", args=(handle,))
+
+    async def open_sharing(self, catalogue: Sequence[Sequence[int]]) -> None:
+        (refusal,) = await self.engine.collective_rpc("open_sharing", args=(catalogue,))
+        if refusal:
+            raise KeyturnError(refusal)
+
+    async def set_pooling(self, pooling: bool) -> None:
+        await self.engine.collective_rpc("set_pooling", args=(pooling,))
+
+    async def keep_expiring(self) -> None:
+        """Each request does this too. An idle engine takes no step, and so has to be asked."""
+        while not self.engine.errored:
+            await self.engine.collective_rpc("expire")
+            await asyncio.sleep(EXPIRY_SECONDS)

@@ -2,16 +2,16 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from keyturn.engine.working_key import Core, WorkingKey
 from keyturn.errors import ApiError, key_erased, key_not_released, stale_record, stale_statement
 from keyturn.protocol.record import Record, record_digest
 from keyturn.protocol.sealing import ReleaseKey, TenantKeys
 from keyturn.protocol.visit import Standing, VerifiedVisit, Visit
-
-# The sampling argument that tells the worker which key a request uses. It holds no secret.
-KEY_ARGUMENT = "keyturn_key"
+from keyturn_attestation.claims import Sharing
+from keyturn_policies.sharing import PRIVATE, Member
 
 
 @dataclass(slots=True)
@@ -21,16 +21,17 @@ class _Tenant:
     generation: int = 0
     erased: bool = False
     signed_time: float = 0
-    keys: TenantKeys | None = None
+    lasting_keys: tuple[bytes, bytes] | None = None  # the storage key and the sharing seed
+    member: Member = PRIVATE
     working: WorkingKey | None = None
-    retired: list[WorkingKey] = field(default_factory=list)  # until the worker has dropped them
-    visiting: asyncio.Lock = field(default_factory=asyncio.Lock)
+    retired: tuple[WorkingKey, ...] = ()  # until the worker has dropped them
 
 
 class Keyring:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, offered: Sharing) -> None:
         self.release_key = ReleaseKey()
-        self._core = core
+        self._core, self._offered = core, offered
+        self._visiting = WeakValueDictionary[str, asyncio.Lock]()
         self._tenants: dict[str, _Tenant] = {}
 
     async def receive(self, unverified: Visit) -> Standing:
@@ -42,12 +43,12 @@ class Keyring:
         if visit.statement.release_key != self.release_key.public:
             raise stale_statement()
         tenant = self._tenants.setdefault(visit.tenant, _Tenant())
-        async with tenant.visiting:
+        async with self._visiting.setdefault(visit.tenant, asyncio.Lock()):
             _check_record(tenant, visit)
             await self._take(tenant, visit, self._open_keys(tenant, visit))
             while tenant.retired:
                 await tenant.retired[-1].withdraw()
-                tenant.retired.pop()
+                tenant.retired = tenant.retired[:-1]
             return self.standing(visit.tenant)
 
     def _open_keys(self, tenant: _Tenant, visit: VerifiedVisit) -> TenantKeys | None:
@@ -61,7 +62,7 @@ class Keyring:
             raise ApiError(409, "tenant_erased", "An erased tenant's record takes no keys.")
         keys = self.release_key.open(proof.sealed_keys, visit.tenant, proof.statement)
         # Each copy of a key file draws its own cache key, and shares the others.
-        if tenant.keys and tenant.keys.with_cache_key(keys.cache_key) != keys:
+        if tenant.lasting_keys and tenant.lasting_keys != _lasting(keys):
             raise ApiError(409, "keys_differ", "The engine holds other keys for this tenant.")
         return keys
 
@@ -72,8 +73,11 @@ class Keyring:
             working = await WorkingKey.load(self._core, keys.cache_key) if keys else None
             # Nothing is awaited from here on, so a request finds the old state or the new.
             if tenant.working:
-                tenant.retired.append(tenant.working)
-            tenant.keys, tenant.working = keys, working
+                tenant.retired += (tenant.working,)
+            tenant.lasting_keys, tenant.working = _lasting(keys) if keys else None, working
+        if tenant.lasting_keys:
+            terms = record.sharing, record.accepted, self._offered
+            tenant.member = Member.of(visit.tenant, tenant.lasting_keys[1], *terms)
         if proof.record != tenant.record:
             tenant.record, tenant.record_digest = proof.record, record_digest(proof.record)
             tenant.generation, tenant.erased = record.generation, record.erased
@@ -91,10 +95,8 @@ class Keyring:
             as_of=time.monotonic_ns(),
         )
 
-    def admit(
-        self, tenant_id: str, user: str, checked: str
-    ) -> tuple[WorkingKey, dict[str, object]]:
-        """The tenant's key, and the fields that put a request under it, in its user's partition.
+    def admit(self, tenant_id: str, checked: str) -> tuple[WorkingKey, Member]:
+        """The tenant's key, and what it shares.
 
         `checked` is the digest of the record against which the gateway checked the token.
         """
@@ -103,7 +105,7 @@ class Keyring:
             raise key_erased() if tenant and tenant.erased else key_not_released()
         if checked != tenant.record_digest:
             raise stale_record(tenant.record)
-        return tenant.working, request_fields(tenant.working.handle, user)
+        return tenant.working, tenant.member
 
 
 def _check_record(tenant: _Tenant, visit: VerifiedVisit) -> None:
@@ -112,5 +114,5 @@ def _check_record(tenant: _Tenant, visit: VerifiedVisit) -> None:
         raise stale_record(tenant.record)
 
 
-def request_fields(handle: str, user: str) -> dict[str, object]:
-    return {"cache_salt": f"{handle}:{user}", "vllm_xargs": {KEY_ARGUMENT: handle}}
+def _lasting(keys: TenantKeys) -> tuple[bytes, bytes]:
+    return keys.storage_key, keys.sharing_seed

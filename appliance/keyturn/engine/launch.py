@@ -7,7 +7,7 @@ from typing import Any
 
 from keyturn.engine.architectures import backend_for
 from keyturn.runtime import Runtime
-from keyturn.settings import EngineSettings
+from keyturn.settings import EngineSettings, ParkingSettings, SharingSettings
 
 BLOCK_SIZE = 16
 DEVICE_OPTIONS: dict[str, dict[str, Any]] = {
@@ -46,8 +46,16 @@ def prepare_environment(private_folder: Path, device: str) -> None:
         os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", TRITON_INTERPRET="0")
 
 
-def engine_options(model: Path, settings: EngineSettings, mode: str) -> dict[str, Any]:
-    """`mode` is a cache mode, or for audits and benchmarks `off`."""
+def engine_options(
+    model: Path,
+    settings: EngineSettings,
+    mode: str,
+    parking: ParkingSettings,
+    sharing: SharingSettings,
+) -> dict[str, Any]:
+    """`mode` is a cache mode, or for audits and benchmarks `off`. Parking needs its folder."""
+    from vllm.config import KVTransferConfig
+
     return DEVICE_OPTIONS[settings.device] | {
         "model": str(model),
         "model_impl": "vllm",
@@ -56,10 +64,25 @@ def engine_options(model: Path, settings: EngineSettings, mode: str) -> dict[str
         "trust_remote_code": False,
         "attention_backend": backend_for(model),
         "attention_config": {"mla_prefill_backend": "CUSTOM"},
-        "additional_config": {"cache_mode": mode, "cache_dtype": settings.cache_dtype},
+        "additional_config": {
+            "cache_mode": mode,
+            "cache_dtype": settings.cache_dtype,
+            "parking": parking.model_dump(mode="json"),
+            "sharing": sharing.model_dump(mode="json"),
+        },
+        "scheduler_cls": "keyturn.engine.scheduler.Scheduler",
+        "async_scheduling": True,
+        "distributed_executor_backend": "uni",
+        "kv_transfer_config": KVTransferConfig(
+            kv_connector="Connector",
+            kv_connector_module_path="keyturn.engine.parking.connector",
+            kv_role="kv_both",
+        ),
+        "disable_hybrid_kv_cache_manager": True,
         # No torch.compile: some of its fusions write the cache themselves, past the backend.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         "enable_prefix_caching": True,
+        "prefix_caching_hash_algo": "sha256",
         "block_size": BLOCK_SIZE,
         "dtype": settings.dtype,
         "kv_cache_dtype": settings.cache_dtype,
@@ -87,7 +110,9 @@ def serve(runtime: Runtime) -> None:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     arguments = make_arg_parser(FlexibleArgumentParser()).parse_args([])
-    options = engine_options(runtime.model, settings.engine, settings.cache_mode) | {
+    parking = settings.parking.model_copy(update={"folder": runtime.parked})
+    caches = settings.cache_mode, parking, settings.sharing
+    options = engine_options(runtime.model, settings.engine, *caches) | {
         "uds": str(runtime.engine),
         "served_model_name": [settings.model_name],
         "enable_prompt_tokens_details": True,
@@ -96,7 +121,7 @@ def serve(runtime: Runtime) -> None:
         "uvicorn_log_level": "error",
     }
     assert options.keys() <= vars(arguments).keys(), "this vLLM lacks an option"
-    vars(arguments).update(options)
+    vars(arguments).update(options, keyturn_runtime=runtime)
     cli_env_setup()
     configure_logging_from_args(arguments)
     uvloop.run(run_server(arguments))

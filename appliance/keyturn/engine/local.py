@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from keyturn.engine import launch
-from keyturn.engine.keyring import request_fields
-from keyturn.settings import EngineSettings
+from keyturn.engine.ticket import Ticket
+from keyturn.settings import EngineSettings, ParkingSettings, SharingSettings
+
+NO_PARKING = ParkingSettings(ram_mib=0, disk_mib=0)
+NO_SHARING = SharingSettings(pool_q=0)
 
 
 def prepare_environment(private_folder: Path, device: str) -> None:
@@ -18,28 +21,47 @@ def prepare_environment(private_folder: Path, device: str) -> None:
 
 
 class LocalEngine:
-    def __init__(self, model: Path, settings: EngineSettings, mode: str) -> None:
+    def __init__(
+        self,
+        model: Path,
+        settings: EngineSettings,
+        mode: str,
+        parking: ParkingSettings = NO_PARKING,
+        sharing: SharingSettings = NO_SHARING,
+    ) -> None:
         from vllm import LLM
 
-        self.llm = LLM(**launch.engine_options(model, settings, mode))
+        self.llm = LLM(**launch.engine_options(model, settings, mode, parking, sharing))
         self.worker = self.llm.llm_engine.model_executor.driver_worker
         self.runner = self.worker.model_runner
+        self.scheduler = self.worker.scheduler
 
     def generate(
-        self, *requests: tuple[str, Sequence[int]], partition: str | None = None, **sampling: Any
+        self,
+        *requests: tuple[str | Ticket, Sequence[int]],
+        partition: str | None = None,
+        **sampling: Any,
     ) -> list[Any]:
-        """Each request is a key's handle and token ids. `partition` gives them another's blocks."""
+        """Each request is a ticket or handle, and tokens. `partition` gives another's blocks."""
+        prepared = [self.prepare(*request, partition, **sampling) for request in requests]
+        return list(self.llm.generate(*map(list, zip(*prepared, strict=True)), use_tqdm=False))
+
+    def prepare(
+        self,
+        sender: str | Ticket,
+        prompt: Sequence[int],
+        partition: str | None = None,
+        **sampling: Any,
+    ) -> tuple[dict[str, Any], Any]:
+        """A prompt and sampling parameters, as vLLM takes them."""
         from vllm import SamplingParams
 
-        prompts, parameters = [], []
-        for handle, prompt in requests:
-            salt = request_fields(partition or handle, "")["cache_salt"]
-            prompts.append({"prompt_token_ids": list(prompt), "cache_salt": salt})
-            key = request_fields(handle, "")["vllm_xargs"]
-            parameters.append(SamplingParams(extra_args=key, ignore_eos=True, **sampling))
-        return list(self.llm.generate(prompts, parameters, use_tqdm=False))
+        ticket = Ticket(sender) if isinstance(sender, str) else sender
+        salt = Ticket(partition or ticket.handle).fields()["cache_salt"]
+        parameters = SamplingParams(extra_args=ticket.arguments(), ignore_eos=True, **sampling)
+        return {"prompt_token_ids": list(prompt), "cache_salt": salt}, parameters
 
     def close(self) -> None:
         self.llm.llm_engine.engine_core.shutdown()
-        del self.llm, self.worker, self.runner
+        del self.llm, self.worker, self.runner, self.scheduler
         gc.collect()

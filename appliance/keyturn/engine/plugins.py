@@ -1,7 +1,12 @@
 """vLLM's entry points. Importing this does nothing to a vLLM that keyturn did not start."""
 
+import asyncio
 import os
 from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
 from inspect import unwrap
 from typing import Any
 
@@ -12,6 +17,9 @@ from keyturn import logs
 from keyturn.engine import routes
 from keyturn.engine.core_client import CoreClient
 from keyturn.engine.keyring import Keyring
+from keyturn.engine.sharing.items import Message, published
+from keyturn.engine.sharing.switch import Switch
+from keyturn.files import home
 
 
 def cpu_platform() -> str | None:
@@ -56,8 +64,25 @@ class Routes:
 
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
         await engine_client.collective_rpc("withhold_logs")
-        state.keyring = Keyring(CoreClient(engine_client))
+        runtime, self._core = args.keyturn_runtime, CoreClient(engine_client)
+        state.render = partial(_render, state)
         state.is_healthy = lambda: not engine_client.errored
+        state.keyring = Keyring(self._core, runtime.sharing())
+        state.switch = Switch(self._core.set_pooling, home() / "pooling-stopped")
+        await self._core.open_sharing(await published(runtime.catalogue(), state.render))
+        await self._core.set_pooling(state.switch.pooling)
 
     async def start(self, state: State) -> None:
         logs.withhold_content("engine")
+        self._expiring = asyncio.create_task(self._core.keep_expiring())
+
+
+async def _render(state: State, messages: list[Message]) -> Sequence[int]:
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+    # Whatever is wrong with a request's messages, its own rendering will say.
+    with suppress(Exception):
+        request = ChatCompletionRequest(messages=deepcopy(messages), max_completion_tokens=1)
+        _, (prompt,) = await state.openai_serving_chat.render_chat_request(request)
+        return list(prompt["prompt_token_ids"])
+    return []

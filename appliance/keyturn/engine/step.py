@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
 
-from keyturn_kernels.interface import NO_KEY, Batch
+from keyturn_kernels.interface import NO_KEY, Batch, Shared
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,14 @@ class StepBuilder(AttentionMetadataBuilder):
         super().__init__(*args, **kwargs)
         layers = self.vllm_config.compilation_config.static_forward_context
         self._keys = layers[self.layer_names[0]].impl.keys
-        self._key_rows = self._keys.table.words.new_empty(len(self._keys.table.words))
+        words, sharing = self._keys.table.words, self.vllm_config.additional_config["sharing"]
+        self._key_rows, self._shared_tokens = (
+            words.new_empty(len(words)),
+            words.new_empty(len(words)),
+        )
+        self._shared_rows = words.new_full([len(words)], self._keys.shared_row)
+        # For all batches or none, as kernels are compiled and graphs captured before any request.
+        self._shares = bool(sharing["pool_q"] or sharing["catalogue"])
 
     def build(
         self,
@@ -40,8 +48,8 @@ class StepBuilder(AttentionMetadataBuilder):
         count, starts = given.num_reqs, given.query_start_loc_cpu.tolist()
         rows = self._keys.key_rows(given.req_idx.tolist())
         rows += [NO_KEY] * (count - len(rows))  # a graph's padding
-        key_rows = self._key_rows[:count]
-        key_rows.copy_(torch.tensor(rows, dtype=torch.int32), non_blocking=True)
+        key_rows = _upload(rows, self._key_rows)
+        shared_tokens = _upload(self._keys.shared_tokens(rows), self._shared_tokens)
 
         # vLLM puts decodes first. Graphs replay them, so their tensors must stay where they are.
         chunks = [starts[i + 1] - starts[i] for i in range(count)]
@@ -56,6 +64,7 @@ class StepBuilder(AttentionMetadataBuilder):
                 key_rows=key_rows[first],
                 slots=given.slot_mapping[first],
                 longest_chunk=1,
+                shared=self._shared(shared_tokens[first]),
             )
             batches.append((first, batch))
         if decodes < count:
@@ -72,6 +81,14 @@ class StepBuilder(AttentionMetadataBuilder):
                 slots=given.slot_mapping[tokens].clone(),
                 longest_chunk=max(chunks),
                 has_context=has_context,
+                shared=self._shared(shared_tokens[rest].clone()),
             )
             batches.append((tokens, batch))
         return Step(batches, decodes)
+
+    def _shared(self, lengths: Tensor) -> Shared | None:
+        return Shared(self._shared_rows[: len(lengths)], lengths) if self._shares else None
+
+
+def _upload(values: list[int], buffer: Tensor) -> Tensor:
+    return buffer[: len(values)].copy_(torch.tensor(values, dtype=torch.int32), non_blocking=True)

@@ -3,16 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from keyturn import logs
 from keyturn.engine.architectures import BACKENDS
-from keyturn.engine.backend import Layer
-from keyturn.engine.keyring import KEY_ARGUMENT
+from keyturn.engine.backend import protected_layers
 from keyturn.engine.request_keys import RequestKeys
+from keyturn.engine.scheduler import Scheduler, schedulers
+from keyturn.engine.ticket import Ticket
+from keyturn.errors import KeyturnError
 from keyturn_kernels.interface import Kernels
 from keyturn_kernels.keys import KeyTable
 
@@ -26,42 +28,41 @@ class ModelRunner(GPUModelRunner):
         if self.model_config.architectures[0] not in BACKENDS or self.speculative_config:
             raise RuntimeError("vLLM has configured another model than the one that was checked")
         super().load_model(*args, **kwargs)
-        self.layers = protected_layers(self.compilation_config.static_forward_context)
+        self.layers = protected_layers(self.vllm_config)
         check_windows(self.layers, self.model_config.hf_text_config)
         (width,) = {layer.impl.layout.width for layer in self.layers.values()}
-        self.keys = RequestKeys(KeyTable(len(self.layers), self.max_num_reqs, width, self.device))
+        table = KeyTable(len(self.layers), self.max_num_reqs + 1, width, self.device)
+        self.keys = RequestKeys(table)
         for index, layer in enumerate(self.layers.values()):
             layer.impl.attach(layer, index, self.keys, self.kernels)
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        """With room for the nonces inside the pages, where block copies take them along."""
+        """With room for the nonces inside the pages, where block copies take them along.
+
+        Layers with a window keep all their blocks too, so that any prefix can be parked or shared.
+        """
         configs = super().get_kv_cache_layer_configs()
         sizes = {name: self.layers[name].impl.layout.token_bytes for name in configs}
         return {
-            name: replace(config, spec=replace(config.spec, state_content_bytes=sizes[name]))
+            name: FullAttentionManager.layer_config(
+                replace(config.spec, state_content_bytes=sizes[name])
+            )
             for name, config in configs.items()
         }
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
+        orders = scheduler_output.kv_connector_metadata
         # Preempted requests pass through here again.
         for request in scheduler_output.scheduled_new_reqs:
-            handle = (request.sampling_params.extra_args or {}).get(KEY_ARGUMENT, "")
-            self.keys.assign(self.req_states.req_id_to_index[request.req_id], handle)
+            handle = Ticket.of(request.sampling_params.extra_args).handle
+            shared = orders.shared_tokens[request.req_id] if handle else 0
+            self.keys.assign(self.req_states.req_id_to_index[request.req_id], handle, shared)
 
     def _remove_request(self, req_id: str) -> bool:
         if (row := self.req_states.req_id_to_index.get(req_id)) is not None:
             self.keys.wipe(row)
         return bool(super()._remove_request(req_id))
-
-
-def protected_layers(named_layers: dict[str, Any]) -> dict[str, Any]:
-    """The allow-list of architectures is a promise. This checks the model that was really built."""
-    layers = {name: x for name, x in named_layers.items() if isinstance(x, AttentionLayerBase)}
-    for name, layer in layers.items():
-        if not isinstance(getattr(layer, "impl", None), Layer):
-            raise RuntimeError(f"layer {name} would bypass the protected cache")
-    return layers
 
 
 def check_windows(layers: dict[str, Any], config: Any) -> None:
@@ -81,11 +82,30 @@ class Worker(gpu_worker.Worker):
     def _make_model_runner(self) -> ModelRunner:
         return ModelRunner(self.kernels(), self.vllm_config, self.device)
 
+    @property
+    def scheduler(self) -> Scheduler:
+        return schedulers[self.vllm_config.instance_id]
+
     def load_key(self, handle: str, key: bytes) -> None:
         self.model_runner.keys.load(handle, key)
 
     def drop_key(self, handle: str) -> None:
         self.model_runner.keys.drop(handle)
+        self.scheduler.forget(handle)
+
+    def open_sharing(self, catalogue: list[list[int]]) -> str | None:
+        """A refusal is returned, since vLLM would bury an exception's message."""
+        try:
+            self.scheduler.open_sharing(catalogue)
+        except KeyturnError as error:
+            return str(error)
+        return None
+
+    def set_pooling(self, pooling: bool) -> None:
+        self.scheduler.set_pooling(pooling)
+
+    def expire(self) -> None:
+        self.scheduler.expire()
 
     def withhold_logs(self) -> None:
         logs.withhold_content("engine core")

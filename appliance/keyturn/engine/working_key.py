@@ -37,7 +37,7 @@ class WorkingKey:
         # The salt is forgotten at once, so no other engine or generation has this key.
         key = HKDF(SHA256(), 32, secrets.token_bytes(), b"keyturn cache v1").derive(cache_key)
         # The handle follows the key, so that blocks under one key never hit under another.
-        handle = hmac.digest(key, b"keyturn handle v1", "sha256").hex()
+        handle = hmac.digest(key, b"keyturn handle v1", "sha256")[:16].hex()
         await core.load_key(handle, key)
         return cls(core, handle)
 

@@ -34,10 +34,10 @@ def careless_libraries(process, scratch):
         spill(body := await read_json(request))
         return body
 
-    def spilling_assign(table, row, handle):
+    def spilling_assign(table, *args):
         prompts.append(bytes(list(sys._getframe(1).f_locals["request"].prompt_token_ids)))
         spill(prompts[-1])
-        assign(table, row, handle)
+        assign(table, *args)
 
     def failing_attend(*args):
         if (scratch / "raise").exists():
@@ -69,22 +69,22 @@ def failing_gateway(process, scratch):
 
 def no_user_partitions(process, scratch):
     if process == "engine":
-        from keyturn.engine import keyring
+        from keyturn.engine.ticket import Ticket
 
-        fields = keyring.request_fields
-        keyring.request_fields = lambda handle, user: fields(handle, "")
+        fields = Ticket.fields
+        Ticket.fields = lambda ticket, user, *salts: fields(ticket, "", *salts)
 
 
 def lasting_cache_salt(process, scratch):
     if process == "engine":
-        from keyturn.engine import keyring
+        from keyturn.engine.ticket import Ticket
 
-        fields = keyring.request_fields
+        fields = Ticket.fields
 
-        def without_handle(handle, user):
-            return fields(handle, user) | {"cache_salt": fields("", user)["cache_salt"]}
+        def without_handle(ticket, *partition):
+            return fields(Ticket(""), *partition) | {"vllm_xargs": ticket.arguments()}
 
-        keyring.request_fields = without_handle
+        Ticket.fields = without_handle
 
 
 def requests_outlive_keys(process, scratch):

@@ -14,7 +14,10 @@ from pydantic import BaseModel, ConfigDict
 
 from keyturn import logs
 from keyturn.engine import routes
-from keyturn.engine.keyring import KEY_ARGUMENT, Keyring
+from keyturn.engine.keyring import Keyring
+from keyturn.engine.sharing.switch import Switch
+from keyturn.engine.ticket import Ticket
+from keyturn.files import home
 
 SECRET = "another tenant's prompt"
 running = set()  # request ids
@@ -30,6 +33,13 @@ class Core:
 
     async def drop_key(self, handle):
         keys.discard(handle)
+
+    async def set_pooling(self, pooling):
+        pass
+
+
+async def render(messages):
+    return list(json.dumps(messages).encode())
 
 
 class Anything(BaseModel):
@@ -52,7 +62,7 @@ def counted(body):
 
 async def wait_if_told(script, body):
     """`queued HANDLE` waits for ever under that key, and under no other."""
-    if script in ("silent", f"queued {body['vllm_xargs'][KEY_ARGUMENT]}"):
+    if script in ("silent", f"queued {Ticket.of(body['vllm_xargs']).handle}"):
         await asyncio.sleep(3600)
 
 
@@ -62,7 +72,7 @@ async def stream(script, body):
             yield event()
         await asyncio.sleep(0.05 * (script in ("cut", "unfinished", "error", "abort")))
         while script in ("endless", "flood"):
-            text = "x" if body["vllm_xargs"][KEY_ARGUMENT] in keys else "?"
+            text = "x" if Ticket.of(body["vllm_xargs"]).handle in keys else "?"
             yield event(text=text * (1 << 20 if script == "flood" else 1))
             await asyncio.sleep(0.01)
         await wait_if_told(script, body)
@@ -98,7 +108,9 @@ def serve(runtime):
     app = FastAPI()
     paths = ("/v1/chat/completions", "/v1/completions")
     routes.attach(app, dict.fromkeys(paths, (Anything, generate)))
-    app.state.keyring, app.state.is_healthy = Keyring(Core()), lambda: True
+    app.state.keyring, app.state.is_healthy = Keyring(Core(), runtime.sharing()), lambda: True
+    app.state.switch = Switch(Core().set_pooling, home() / "pooling-stopped")
+    app.state.render = render
     logs.withhold_content("engine")
     uvicorn.run(
         app,

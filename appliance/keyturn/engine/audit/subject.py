@@ -34,7 +34,7 @@ def _settings(model: Path, tokens: int, dtype: str) -> EngineSettings:
         dtype="bfloat16",
         cache_dtype=CACHE_TYPES[dtype],
         max_context=context,
-        max_batch_tokens=context,  # in one step, so that a sliding window frees no block early
+        max_batch_tokens=context,
         max_sequences=1,
         cache_mib=(2 * (context + 2 * BLOCK_SIZE) * rows * row_bytes >> 20) + 1,
     )
@@ -91,8 +91,7 @@ class Subject(LocalEngine):
 
     def _recycle_blocks(self) -> None:
         """Take every block and free it again, as other tenants' traffic would over time."""
-        scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
-        pool = scheduler.kv_cache_manager.block_pool
+        pool = self.scheduler.block_pool
         blocks = pool.get_new_blocks(pool.get_num_free_blocks())
         pool.free_blocks(sorted(blocks, key=lambda block: block.block_id))
 

@@ -1,0 +1,1 @@
+"""Finished requests' blocks, kept in RAM and on disk until their tenant comes back."""

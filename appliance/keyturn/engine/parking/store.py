@@ -1,0 +1,188 @@
+"""The parked blocks' budgets and tiers.
+
+The scheduler's thread makes every decision. Other threads only move bytes, so no step waits for
+a copy or a disk, and whatever goes wrong in them loses a run and nothing more.
+"""
+
+import logging
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from keyturn.engine.parking.files import NAME_BYTES, Files
+from keyturn.engine.parking.runs import Blocks, Index, Run, digests_of
+from keyturn.settings import ParkingSettings
+from keyturn_policies.ledger import Ledger
+
+RUN_BYTES = 8 << 20  # a hit on part of a file reads all of it
+BACKLOG_BYTES = 256 << 20  # with more than this waiting for the disk, nothing new is parked
+
+Result = TypeVar("Result")
+log = logging.getLogger("keyturn")
+
+
+class Piece(NamedTuple):
+    run: Run
+    rows: slice
+
+
+class Store:
+    def __init__(self, settings: ParkingSettings, block_bytes: int, files: Files) -> None:
+        self.block_bytes, self.files, self._index = block_bytes, files, Index()
+        ram, self._disk = settings.ram_mib << 20, settings.disk_mib << 20
+        per_tenant = settings.tenant_mib << 20 if settings.tenant_mib else (ram + self._disk) // 16
+        self._run_blocks = max(1, min(RUN_BYTES, per_tenant // 8) // block_bytes)
+        self.ledger = Ledger(ram + self._disk, per_tenant, settings.keep_hours * 3600, self._size)
+        self.in_ram = Ledger(ram, size_of=self._size)
+
+        self._copier, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._readers = ThreadPoolExecutor(4)
+        self._copied: Future[None] = self._copier.submit(lambda: None)
+        self._spilled = self._written = 0  # each is changed by one thread
+        self._disk_works = True
+        self._writer.submit(files.delete_earlier)
+
+    def park(
+        self,
+        handle: str,
+        hashes: Sequence[bytes],
+        start: int,
+        copy: Callable[[range], Blocks],
+        now: float,
+    ) -> Future[None] | None:
+        """Keep a prompt's blocks from `start` on. `copy` must work until the result is done."""
+        self.expire(now)
+        has_time = self._spilled - self._written <= BACKLOG_BYTES
+        chain, fresh = [], {}
+        for run, places in list(self._index.cover(hashes)):
+            if places.stop <= start:
+                continue
+            if run and not run.lost and len(run) == len(places):
+                chain.append(run)
+            elif has_time:
+                if run and run.lost:
+                    self._discard([self.ledger.remove(run)])
+                elif run:  # renewing all of it would keep another prompt's end for ever
+                    self._index.behead(run, len(places))
+                for first in range(max(start, places.start), places.stop, self._run_blocks):
+                    part = range(first, min(first + self._run_blocks, places.stop))
+                    chain.append(
+                        new := Run(handle, digests_of(hashes[first : part.stop]), len(part))
+                    )
+                    self._index.add(new)
+                    fresh[new] = part
+
+        self._discard(self.ledger.keep(handle, chain, now))
+        for run, part in fresh.items():
+            self._copied = self._copier.submit(self._copy, run, partial(copy, part))
+        for run in self.in_ram.keep(
+            None, [r for r in chain if r in self.ledger and not r.file], now
+        ):
+            self._spill(run)
+        return self._copied if fresh else None
+
+    def find(self, hashes: Sequence[bytes], start: int) -> list[Piece]:
+        """The parked blocks that follow without a gap from `start`."""
+        pieces = []
+        for run, places in self._index.cover(hashes):
+            if places.stop <= start:
+                continue
+            if run is None or run.lost:
+                break
+            shift = run.stored - len(run) - places.start
+            pieces.append(Piece(run, slice(max(start, places.start) + shift, places.stop + shift)))
+        return pieces
+
+    def fetch(self, pieces: Sequence[Piece], then: Callable[[Blocks], Result]) -> Future[Result]:
+        """Gives `then` the blocks in one buffer, up to the first that cannot be read."""
+        copied = self._copied
+
+        def gather() -> Result:
+            blocks, filled = self._empty(blocks_in(pieces)), 0
+            for run, rows in pieces:
+                if run.data is None:
+                    wait([copied])
+                end = filled + rows.stop - rows.start
+                if not self._read(run, rows, blocks[filled:end]):
+                    run.lost = True
+                    break
+                filled = end
+            return then(blocks[:filled])
+
+        return self._readers.submit(gather)
+
+    def expire(self, now: float) -> None:
+        self._discard(self.ledger.expire(now))
+
+    def forget(self, handle: str) -> None:
+        self._discard([self.ledger.remove(run) for run in self.ledger.keys_of(handle)])
+
+    def settle(self) -> None:
+        """Wait until all that was decided so far has been done."""
+        for thread in (self._copier, self._writer):
+            thread.submit(lambda: None).result()
+
+    def close(self) -> None:
+        for threads in (self._copier, self._writer, self._readers):
+            threads.shutdown(wait=False, cancel_futures=True)
+        self.files.close()
+
+    def _size(self, run: Run) -> int:
+        return run.stored * self.block_bytes
+
+    def _empty(self, blocks: int) -> Blocks:
+        return np.empty((blocks, self.block_bytes), np.uint8)
+
+    def _discard(self, runs: Iterable[Run]) -> None:
+        for run in runs:
+            self._index.remove(run)
+            run.lost = True
+            if run in self.in_ram:
+                self.in_ram.remove(run)
+            if run.file:
+                self._writer.submit(self.files.delete, run.file)
+
+    def _spill(self, run: Run) -> None:
+        while self.ledger.size - self.in_ram.size > self._disk:
+            self._discard([self.ledger.remove(self.ledger.oldest())])
+        if run in self.ledger:
+            run.file = secrets.token_bytes(NAME_BYTES)
+            self._spilled += self._size(run)
+            self._writer.submit(self._write, run, run.file, self._copied)
+
+    def _copy(self, run: Run, copy: Callable[[], Blocks]) -> None:
+        try:
+            run.data = None if run.lost else copy()
+        except Exception:
+            run.lost = True
+            log.exception("cannot copy blocks from the device")
+
+    def _write(self, run: Run, name: bytes, copied: Future[None]) -> None:
+        try:
+            wait([copied])
+            if run.data is None or run.lost:
+                return
+            works = self.files.write(run.handle, name, run.data.data.cast("B"))
+            if self._disk_works and not (works or run.lost):
+                log.warning("cannot park on disk, which may be full; those blocks will miss")
+            self._disk_works, run.lost = works, run.lost or not works
+        finally:
+            run.data = None
+            self._written += self._size(run)
+
+    def _read(self, run: Run, rows: slice, into: Blocks) -> bool:
+        if (data := run.data) is None:
+            data = into if len(into) == run.stored else self._empty(run.stored)
+            if not (run.file and self.files.read(run.handle, run.file, data.data.cast("B"))):
+                return False
+        if data is not into:
+            into[:] = data[rows]
+        return True
+
+
+def blocks_in(pieces: Iterable[Piece]) -> int:
+    return sum(rows.stop - rows.start for _, rows in pieces)

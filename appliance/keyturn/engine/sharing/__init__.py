@@ -1,0 +1,1 @@
+"""Prefixes that several tenants read: the catalogue and the pool, on the device."""

@@ -1,0 +1,48 @@
+"""From prompts to the items that the sharing policy knows."""
+
+import hashlib
+from array import array
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from itertools import takewhile
+from typing import Any
+
+from keyturn.catalogue import Catalogue
+from keyturn.errors import KeyturnError
+from keyturn_policies.sharing import ITEM_TOKENS
+
+Message = dict[str, Any]
+# A chat's tokens, as the model's template gives them, or none if it refuses.
+Render = Callable[[list[Message]], Awaitable[Sequence[int]]]
+
+
+def items_of(tokens: Sequence[int]) -> list[str]:
+    chain, items = hashlib.sha256(), []
+    for end in range(ITEM_TOKENS, len(tokens) + 1, ITEM_TOKENS):
+        chain.update(array("I", tokens[end - ITEM_TOKENS : end]))
+        items.append(chain.hexdigest())
+    return items
+
+
+async def preamble(messages: Sequence[Message], render: Render) -> Sequence[int]:
+    """The tokens that follow from the leading system messages, whatever a user then says."""
+    system = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    if not system:
+        return []
+    one, other = [await render([*system, {"role": "user", "content": text}]) for text in "a?"]
+    return one[: common_length(one, other)]
+
+
+async def published(catalogue: Catalogue, render: Render) -> list[Sequence[int]]:
+    prompts = []
+    for name, text in catalogue.prompts.items():
+        if not (tokens := await preamble([{"role": "system", "content": text}], render)):
+            raise KeyturnError(
+                f"the catalogue's prompt {name} is longer than the model's context, or the model "
+                "has no chat template that takes a system message"
+            )
+        prompts.append(tokens)
+    return prompts
+
+
+def common_length(one: Iterable[object], other: Iterable[object]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))

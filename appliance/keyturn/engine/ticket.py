@@ -1,0 +1,40 @@
+"""What the scheduler and the worker are told of a request. None of it comes from the caller."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from keyturn_policies.sharing import PRIVATE, Member
+
+SHARED = "shared"  # the handle of the appliance's own key
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    handle: str  # names the request's key, and is no secret
+    member: Member = PRIVATE
+    eligible: Sequence[str] = ()  # the items with which its prompt may begin in the pool
+
+    def fields(self, *partition: str | None) -> dict[str, Any]:
+        """For vLLM's request. Its own blocks hit only under the same handle and partition."""
+        salt = hashlib.sha256(json.dumps([self.handle, *partition]).encode()).hexdigest()
+        return {"cache_salt": salt, "vllm_xargs": self.arguments()}
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "keyturn_key": self.handle,
+            "keyturn_catalogue": int(self.member.catalogue),
+            "keyturn_pool": int(self.member.pool),
+            "keyturn_sponsor": self.member.sponsor or "",
+            "keyturn_eligible": list(self.eligible),
+        }
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any] | None) -> Self:
+        if not arguments:  # vLLM's warm-up
+            return cls("")
+        reads = bool(arguments["keyturn_catalogue"]), bool(arguments["keyturn_pool"])
+        member = Member(*reads, arguments["keyturn_sponsor"] or None)
+        return cls(arguments["keyturn_key"], member, arguments["keyturn_eligible"])
