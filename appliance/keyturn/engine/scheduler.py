@@ -17,7 +17,7 @@ from keyturn.engine.ticket import SHARED, Ticket
 from keyturn.settings import ParkingSettings, SharingSettings
 from keyturn_policies.ledger import Ledger
 
-# By vLLM's instance id. Calls from the server reach only the worker, which passes them on.
+# By engine id. Calls from the server reach only the worker, which passes them on.
 schedulers: WeakValueDictionary[str, "Scheduler"] = WeakValueDictionary()
 
 
@@ -31,7 +31,7 @@ class Scheduler(AsyncScheduler):
         self.prefixes = Prefixes(self.block_pool, self._start_filler)
         parking = ParkingSettings.model_validate(self.vllm_config.additional_config["parking"])
         self._freed = Ledger[int](seconds=parking.keep_hours * 3600)
-        schedulers[self.vllm_config.instance_id] = self
+        schedulers[self.vllm_config.kv_transfer_config.engine_id] = self
 
     def open_sharing(self, catalogue: Sequence[Sequence[int]]) -> None:
         rules = pool_rules(

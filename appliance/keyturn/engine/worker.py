@@ -84,7 +84,7 @@ class Worker(gpu_worker.Worker):
 
     @property
     def scheduler(self) -> Scheduler:
-        return schedulers[self.vllm_config.instance_id]
+        return schedulers[self.vllm_config.kv_transfer_config.engine_id]
 
     def load_key(self, handle: str, key: bytes) -> None:
         self.model_runner.keys.load(handle, key)
