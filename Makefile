@@ -10,7 +10,7 @@ FUZZ_JOBS ?= $(shell nproc)
 KERNELS := PYTHONPATH=kernels $(or $(wildcard $(BIN)/python),python3)
 
 .PHONY: install demo test test-gpu lint quick bench bench-spine bench-cache bench-kernels bench-attest \
-	fuzz lock clean
+	bench-density bench-probe bench-bill fuzz lock clean
 
 install: $(INSTALLED)
 
@@ -36,19 +36,13 @@ lint: $(INSTALLED)
 fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz.run --seconds $(FUZZ_SECONDS) --jobs $(FUZZ_JOBS) $(FUZZ_TARGETS)
 
-bench: bench-spine bench-attest bench-cache bench-kernels
+bench: bench-spine bench-attest bench-cache bench-kernels bench-density bench-probe bench-bill
 
-bench-attest: $(INSTALLED)
-	$(BIN)/python -m benchmarks.attest
-
-bench-cache: $(INSTALLED)
-	$(BIN)/python -m benchmarks.cache
+bench-spine bench-attest bench-cache bench-density bench-probe bench-bill: bench-%: $(INSTALLED)
+	$(BIN)/python -m benchmarks.$*
 
 bench-kernels:
 	$(KERNELS) -m benchmarks.kernels
-
-bench-spine: $(INSTALLED)
-	$(BIN)/python -m benchmarks.spine
 
 lock: $(UV)
 	$(UV) pip compile --quiet --generate-hashes --no-header --no-annotate \

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 
 from keyturn.errors import InputError
 from keyturn.files import read_toml
-from keyturn.protocol.invite import NAME, NAME_RULE
+from keyturn.protocol.names import NAME, NAME_RULE
 from keyturn_attestation.claims import Document
 
 MAX_PROMPTS = 1000

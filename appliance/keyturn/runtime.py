@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shutil
 import socket
 from collections.abc import Mapping
 from contextlib import closing
@@ -16,6 +17,7 @@ from keyturn.settings import Settings
 from keyturn_attestation.claims import Sharing
 
 CALL_SECONDS = 60
+PARKED_PREFIX = "keyturn-parked-"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ class Runtime:
 
     def sharing(self) -> Sharing:
         return Sharing(catalogue=self.catalogue().digest, pool_q=self.settings().sharing.pool_q)
+
+
+def delete_parked(parent: Path, sparing: Path | None = None) -> None:
+    """Each engine parks in a folder of its own, which nobody can read once that engine is gone."""
+    for folder in set(parent.glob(f"{PARKED_PREFIX}*")) - {sparing}:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class UnixConnection(http.client.HTTPConnection):

@@ -20,7 +20,7 @@ from keyturn.catalogue import read_catalogue
 from keyturn.errors import ApiError, InputError, KeyturnError
 from keyturn.files import home, private_folder, read_text, read_toml
 from keyturn.model_files import link_model
-from keyturn.runtime import Runtime, call
+from keyturn.runtime import Runtime, call, delete_parked
 from keyturn.settings import Settings
 
 RESTART_SECONDS = 1
@@ -128,6 +128,7 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
         runtime.settings_file.write_text(read_text(config), encoding="utf-8")
         settings = runtime.settings()
         _lay_out_caches(runtime, settings.relative_to(config.parent.absolute()))
+        stack.callback(delete_parked, runtime.parked)
         with stop.interrupting():
             link_model(settings.model, config.parent, runtime.model, settings.revision)
 

@@ -11,7 +11,7 @@ from pydantic import model_validator
 
 from keyturn.errors import InputError, KeyturnError
 from keyturn.files import home, read_json, write_json
-from keyturn.protocol.invite import NAME, NAME_RULE
+from keyturn.protocol.names import NAME, NAME_RULE
 from keyturn.protocol.record import Record
 from keyturn.protocol.sealing import TenantKeys
 from keyturn.protocol.signing import BadSignature, Secret, public_key, tenant_id

@@ -13,7 +13,8 @@ from keyturn.client.line import Answer, Line
 from keyturn.client.verification import read_once
 from keyturn.errors import InputError, KeyturnError
 from keyturn.files import expand, home, read_json, write_json, write_text
-from keyturn.protocol.invite import NAME, NAME_RULE, Invite, operator_pin
+from keyturn.protocol.invite import Invite, operator_pin
+from keyturn.protocol.names import NAME, NAME_RULE
 from keyturn.protocol.order import Order, SignedOrder, gateway_id
 from keyturn.protocol.signing import Secret, public_key
 from keyturn_attestation.claims import Document, Statement

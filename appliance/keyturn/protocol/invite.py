@@ -1,14 +1,9 @@
 """Invites, which the operator signs offline."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
-
+from keyturn.protocol.names import Name
 from keyturn.protocol.signing import Signed
-
-NAME = "[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
-NAME_RULE = "1 to 64 letters, digits, dots, dashes or underscores, starting with a letter or digit"
-Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 
 
 class Invite(Signed):

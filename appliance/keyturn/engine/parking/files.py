@@ -3,7 +3,6 @@
 import hmac
 import os
 import secrets
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +10,10 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from keyturn.runtime import PARKED_PREFIX
+
 NAME_BYTES = 12
 TAG_BYTES = 16
-PREFIX = "keyturn-parked-"
 
 
 class Files:
@@ -22,7 +22,7 @@ class Files:
 
     def __init__(self, parent: Path, key_of: Callable[[str], bytes | None]) -> None:
         self._key_of = key_of
-        self.folder = parent.resolve() / f"{PREFIX}{secrets.token_hex(8)}"
+        self.folder = parent.resolve() / f"{PARKED_PREFIX}{secrets.token_hex(8)}"
 
     def write(self, handle: str, name: bytes, data: memoryview) -> bool:
         if not (cipher := self._cipher(handle)):
@@ -54,14 +54,6 @@ class Files:
     def delete(self, name: bytes) -> None:
         with suppress(OSError):
             (self.folder / name.hex()).unlink()
-
-    def delete_earlier(self) -> None:
-        """What other engines left, and nobody can read."""
-        for folder in set(self.folder.parent.glob(f"{PREFIX}*")) - {self.folder}:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def close(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _cipher(self, handle: str) -> AESGCM | None:
         key = self._key_of(handle)

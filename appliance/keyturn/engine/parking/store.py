@@ -15,6 +15,7 @@ import numpy as np
 
 from keyturn.engine.parking.files import NAME_BYTES, Files
 from keyturn.engine.parking.runs import Blocks, Index, Run, digests_of
+from keyturn.runtime import delete_parked
 from keyturn.settings import ParkingSettings
 from keyturn_policies.ledger import Ledger
 
@@ -44,7 +45,7 @@ class Store:
         self._copied: Future[None] = self._copier.submit(lambda: None)
         self._spilled = self._written = 0  # each is changed by one thread
         self._disk_works = True
-        self._writer.submit(files.delete_earlier)
+        self._writer.submit(delete_parked, files.folder.parent, files.folder)
 
     def park(
         self,
@@ -129,7 +130,6 @@ class Store:
     def close(self) -> None:
         for threads in (self._copier, self._writer, self._readers):
             threads.shutdown(wait=False, cancel_futures=True)
-        self.files.close()
 
     def _size(self, run: Run) -> int:
         return run.stored * self.block_bytes
