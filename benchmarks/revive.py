@@ -11,23 +11,13 @@ from pathlib import Path
 from keyturn.engine.ticket import Ticket
 from keyturn.settings import ParkingSettings, SharingSettings
 from keyturn_policies.sharing import PRIVATE, Member
-from tests.support.caches import clear_device, names, settle
+from tests.support.caches import NoCipher, clear_device, names, settle
 from tests.support.engines import engine_environment, running
 
 CONTEXT, SHARED, OWN = 2048, 1920, 128
 ROUNDS = int(os.environ.get("ROUNDS", 40))
 ENGINE = {"max_context": 2304, "max_batch_tokens": 2048, "cache_mib": 256}
 draw = random.Random(0)
-
-
-class NoCipher:
-    """With protection off, files are plain too."""
-
-    def encrypt(self, nonce, data, associated):
-        return data
-
-    def decrypt_into(self, nonce, data, associated, into):
-        into[:] = data
 
 
 def tokens(count):

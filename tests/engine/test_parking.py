@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from keyturn.engine.parking.files import Files
-from tests.support.caches import DAY, MODELS, Traffic, serving
+from tests.support.caches import DAY, MODELS, NoCipher, Traffic, serving
 
 pytestmark = pytest.mark.engine
 
@@ -78,15 +78,8 @@ def test_a_bad_file_is_a_miss_from_there_on_and_is_parked_anew(engine, on_disk, 
 
 @grouped_query_only
 def test_control_without_authentication_a_swapped_file_is_a_wrong_answer(engine, on_disk):
-    class Plain:
-        def encrypt(self, nonce, data, associated):
-            return bytes(data)
-
-        def decrypt_into(self, nonce, data, associated, into):
-            into[:] = data
-
     a, prompt = engine.tenant(), engine.prompt(97)
-    with mock.patch.object(Files, "_cipher", lambda files, handle: Plain()):
+    with mock.patch.object(Files, "_cipher", lambda files, handle: NoCipher()):
         engine.hits(a, prompt[:49]), engine.hits(a, prompt)
         engine.clear_device()
         FAULTS["swapped"](*reversed(engine.files(a)))

@@ -28,6 +28,16 @@ def serving(folder, attention):
         yield Served(local, model, 1e-3)
 
 
+class NoCipher:
+    """Parked files with protection off."""
+
+    def encrypt_into(self, nonce, data, associated, into):
+        into[: len(data)] = data
+
+    def decrypt_into(self, nonce, data, associated, into):
+        into[:] = memoryview(data)[: len(into)]
+
+
 def settle(local):
     """Until no copy, write or step is under way."""
     local.scheduler.connector.store.settle()

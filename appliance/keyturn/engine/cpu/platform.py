@@ -25,11 +25,14 @@ class CpuPlatform(Platform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
+        from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
         from vllm.triton_utils.dispatcher import register_kernels
 
         from keyturn.engine.cpu.sampling import OVERRIDES
 
         register_kernels(OVERRIDES)
+        # The rest are interpreted, which would spend a third of its time on checks that it ignores.
+        interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -27,10 +28,12 @@ class Files:
     def write(self, handle: str, name: bytes, data: memoryview) -> bool:
         if not (cipher := self._cipher(handle)):
             return False
+        sealed = np.empty(data.nbytes + TAG_BYTES, np.uint8).data
+        cipher.encrypt_into(name, data, None, sealed)  # `encrypt` would hold the interpreter's lock
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             with (self.folder / name.hex()).open("xb") as file:
-                file.write(cipher.encrypt(name, data, None))
+                file.write(sealed)
         except OSError:
             self.delete(name)
             return False
