@@ -39,22 +39,15 @@ class Reference:
     def attend_cached(
         self, cache: Cache, batch: Batch, queries: Tensor, scale: float, window: int | None
     ) -> Partial:
-        layout = cache.layout
-        result = _nothing(queries, layout.value_size)
+        result = _nothing(queries, cache.layout.value_size)
         for sequence in _sequences(batch):
             start = max(0, sequence.cached - window + 1) if window else 0
             end = sequence.length if batch.decoding else sequence.cached
-            if start >= end:
-                continue
-            # Other rows may be anyone's, and open as NaN. They are left out, never masked.
-            rows = torch.cat(
-                [self.read(cache, sequence.blocks, *run) for run in sequence.by_key(start, end)]
-            )
-            keys = rows[..., : layout.key_size]
-            values = rows.narrow(-1, layout.value_start, layout.value_size)
-            result.output[sequence.tokens], result.log_sum[sequence.tokens] = self._softmax(
-                queries[sequence.tokens], keys, values, scale, sequence.cached - start, window
-            )
+            if start < end:
+                own = sequence.tokens
+                result.output[own], result.log_sum[own] = self._attend_rows(
+                    cache, sequence, start, end, queries[own], scale, window
+                )
         return result
 
     def attend_new(
@@ -70,11 +63,10 @@ class Reference:
         result = _nothing(queries, values.shape[-1]).output
         for sequence in _sequences(batch):
             own = sequence.tokens
-            output, log_sum = self._softmax(queries[own], keys[own], values[own], scale, 0, window)
+            part = self._softmax(queries[own], keys[own], values[own], scale, 0, window)
             if earlier is not None:
-                share = (earlier.log_sum[own] - log_sum).sigmoid()[..., None]
-                output = output.float().lerp(earlier.output[own].float(), share)
-            result[own] = output
+                part = joined(part, Partial(earlier.output[own], earlier.log_sum[own]))
+            result[own] = part.output
         return result
 
     def read(self, cache: Cache, blocks: Tensor, key_row: int, positions: Tensor) -> Tensor:
@@ -90,6 +82,26 @@ class Reference:
             parts = rows.tensor_split(layout.sizes[:1], -1)
             rows = torch.cat(list(map(unrotate, parts, _signs(cache, key_row))), -1)
         return rows
+
+    def _attend_rows(
+        self,
+        cache: Cache,
+        sequence: "Member",
+        start: int,
+        end: int,
+        queries: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Partial:
+        """Over one sequence's cached rows from `start` to `end`."""
+        layout = cache.layout
+        # Other rows may be anyone's, and open as NaN. They are left out, never masked.
+        rows = torch.cat(
+            [self.read(cache, sequence.blocks, *run) for run in sequence.by_key(start, end)]
+        )
+        keys = rows[..., : layout.key_size]
+        values = rows.narrow(-1, layout.value_start, layout.value_size)
+        return self._softmax(queries, keys, values, scale, sequence.cached - start, window)
 
     def _xor_keystream(self, cache: Cache, key_row: int, nonces: Tensor, rows: Tensor) -> Tensor:
         layout = cache.layout
@@ -119,6 +131,13 @@ class Reference:
         return Partial(torch.einsum("qhk,khd->qhd", weights, values), scores.logsumexp(-1))
 
 
+def joined(one: Partial, other: Partial) -> Partial:
+    """Attention over the rows of both. A query may have seen none in either."""
+    share = (other.log_sum - one.log_sum).sigmoid().where(other.log_sum != -torch.inf, 0)
+    output = one.output.float().lerp(other.output.float(), share[..., None])
+    return Partial(output, one.log_sum.logaddexp(other.log_sum))
+
+
 def visible(queries: Tensor, keys: Tensor, offset: int, window: int | None) -> Tensor:
     seen = queries.new_ones(len(queries), len(keys), dtype=torch.bool).tril(offset)
     return seen.triu(offset - window + 1) if window else seen
@@ -132,7 +151,9 @@ def rows_and_nonces(cache: Cache) -> tuple[Tensor, Tensor]:
     return rows.transpose(1, 2), nonces.view(torch.int64).transpose(1, 2)
 
 
-class _Sequence(NamedTuple):
+class Member(NamedTuple):
+    """One sequence of a batch."""
+
     tokens: slice
     cached: int
     length: int
@@ -151,13 +172,13 @@ class _Sequence(NamedTuple):
                 yield key_row, torch.arange(low, high, device=self.blocks.device)
 
 
-def _sequences(batch: Batch) -> Iterator[_Sequence]:
+def _sequences(batch: Batch) -> Iterator[Member]:
     starts, lengths = batch.starts.tolist(), batch.lengths.tolist()
     for i, key_row in enumerate(batch.key_rows.tolist()):
         if key_row != NO_KEY and (new := starts[i + 1] - starts[i]):
             shared = [int(x[i]) for x in batch.shared] if batch.shared else [NO_KEY, 0]
             tokens = slice(starts[i], starts[i + 1])
-            yield _Sequence(tokens, lengths[i] - new, lengths[i], batch.blocks[i], key_row, *shared)
+            yield Member(tokens, lengths[i] - new, lengths[i], batch.blocks[i], key_row, *shared)
 
 
 def _signs(cache: Cache, key_row: int) -> tuple[Tensor, ...]:

@@ -70,6 +70,16 @@ def test_chunks_and_contexts_of_many_tiles(name, window):
     check(name, layout, (2, 1), [range(1500, 1501)], window=window)
 
 
+@pytest.mark.parametrize("shared", [15, 37])
+def test_a_long_chunk_leaves_the_context_of_two_keys_behind_or_is_written_under_both(shared):
+    layout = Layout((24, 24), FP32)
+    check("cpu", layout, (2, 1), [range(18, 60)], window=9, shared=[shared])
+    sequences = Sequences("cpu", layout, (2, 1), [61], shared=[shared])
+    sequences.step([range(60)])
+    found, _, plain = step(sequences, [range(60, 61)])
+    assert distance(found, plain) < TO_PLAIN[FP32]
+
+
 @every_kernel
 def test_more_sequences_than_splits(name, monkeypatch):
     monkeypatch.setattr("keyturn_kernels.gpu.tiling.MULTIPROCESSORS", 1)
@@ -107,10 +117,10 @@ def test_random_batches(name, seed):
 
 
 @every_kernel
-@pytest.mark.parametrize("new", [1, 3])
-def test_padding_and_requests_without_a_key_touch_nothing(name, new):
+@pytest.mark.parametrize(("new", "shared"), [(1, None), (1, [0] * 3), (3, [0] * 3)], ids=str)
+def test_padding_and_requests_without_a_key_touch_nothing(name, new, shared):
     chunks = [range(20, 20 + new)] * 3
-    sequences = Sequences(name, Layout((16, 16), FP32), (2, 1), [24] * 3)
+    sequences = Sequences(name, Layout((16, 16), FP32), (2, 1), [24] * 3, shared=shared)
     sequences.fill([20] * 3)
     before, blocks = sequences.cache.pages.clone(), sequences.blocks.clone()
     slots = sequences.batch(chunks).slots
@@ -142,9 +152,10 @@ def test_a_wrong_key_spoils_only_its_own_sequence(name):
 
 @pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU: run `make test-gpu`")
 @pytest.mark.parametrize("case", ["128 bf16", "latent bf16"])
-def test_a_replayed_graph_follows_its_inputs_and_draws_new_nonces(case):
+@pytest.mark.parametrize("shared", [None, [0, 0], [128, 0]], ids=str)
+def test_a_replayed_graph_follows_its_inputs_and_draws_new_nonces(case, shared):
     layout, heads, _ = CASES[case]
-    sequences = Sequences("gpu", layout, heads, [300, 90])
+    sequences = Sequences("gpu", layout, heads, [300, 90], shared=shared)
     sequences.fill([200, 20])
     first = [range(200, 201), range(20, 21)]
     batch, parts = sequences.batch(first), sequences.parts(first)

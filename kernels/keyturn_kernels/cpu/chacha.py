@@ -1,55 +1,56 @@
 """ChaCha for numba, sixteen blocks at once in vector lanes.
 
 LLVM vectorises the rounds unaided, but not the transposition into keystream order, which then
-takes most of the time. So this spells out the vectors; LLVM still picks the instructions.
+takes most of the time. So this spells out the vectors.
 """
 
+from itertools import product
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
-from numba.core.cgutils import alloca_once_value, for_range, get_or_insert_function, voidptr_t
+from numba import types
+from numba.core.cgutils import alloca_once_value, for_range, unpack_tuple
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from keyturn_kernels.chacha import CONSTANTS, DOUBLE_ROUND, quarter_round
+from keyturn_kernels.cpu.vectors import WORD, address, compiled, fetch, spread
 
 LANES = 16
-_WORD = ir.IntType(32)
-_VECTOR = ir.VectorType(_WORD, LANES)
+_VECTOR = ir.VectorType(WORD, LANES)
 
 Words = NDArray[np.uint32]
 
 
 @intrinsic
-def _blocks(_: Any, key: Any, layer: Any, numbers: Any, rounds: Any, out: Any, start: Any) -> Any:
-    """The blocks with the sixteen `numbers` from `start` on, to their places in `out`."""
+def _xor_blocks(
+    _: Any, key: Any, layer: Any, rounds: Any, numbers: Any, arrays: Any, start: Any
+) -> Any:
+    """The blocks with the sixteen `numbers` from `start` on. `arrays` are as in `xor_blocks`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def item(argument: int, index: Any) -> Any:
-            array = context.make_array(signature.args[argument])
-            return builder.gep(array(context, builder, arguments[argument]).data, [index])
-
-        def vectors(first: Any, count: int) -> list[Any]:
-            first = builder.bitcast(first, _VECTOR.as_pointer())
-            return [builder.gep(first, [_WORD(i)]) for i in range(count)]
-
-        def spread(word: Any) -> Any:
-            vector = builder.insert_element(_VECTOR(None), word, _WORD(0))
-            return builder.shuffle_vector(vector, vector, _VECTOR(None))
-
-        start = arguments[5]
-        pairs = [builder.load(half, align=8) for half in vectors(item(2, start), 2)]
+        key, layer, rounds, numbers, arrays, start = arguments
+        first = builder.mul(start, start.type(16))
+        source, target, ahead = (
+            address(builder, array, first, LANES) for array in unpack_tuple(builder, arrays)
+        )
+        pairs = builder.load(address(builder, numbers, start, LANES), align=8)
+        halves = builder.bitcast(pairs, ir.VectorType(WORD, 2 * LANES))
+        secret = builder.load(address(builder, key, WORD(0), 8), align=4)
         initial = [
             *(_VECTOR([constant] * LANES) for constant in CONSTANTS),
-            *(spread(builder.load(item(0, _WORD(i)))) for i in range(8)),
-            *(builder.shuffle_vector(*pairs, _VECTOR([*range(i, 32, 2)])) for i in range(2)),
-            spread(builder.trunc(arguments[1], _WORD)),
+            *(builder.shuffle_vector(secret, secret, _VECTOR([i] * LANES)) for i in range(8)),
+            *(builder.shuffle_vector(halves, halves, _VECTOR([*range(i, 32, 2)])) for i in (0, 1)),
+            spread(builder, builder.trunc(layer, WORD), LANES),
             _VECTOR(None),
         ]
         variables = [alloca_once_value(builder, word) for word in initial]
-        with for_range(builder, builder.lshr(arguments[3], start.type(1))):
+        with for_range(builder, builder.lshr(rounds, start.type(1))) as loop:
+            # A few lines in each double round. All at once, they would stall it.
+            for i, lines in product(range(3), (ahead, target)):
+                line = builder.add(builder.mul(loop.index, start.type(3)), start.type(i))
+                fetch(builder, builder.gep(lines, [line]))
             x = [builder.load(variable) for variable in variables]
             for words in DOUBLE_ROUND:
                 for grown, added, mixed, bits in quarter_round(*words):
@@ -65,37 +66,31 @@ def _blocks(_: Any, key: Any, layer: Any, numbers: Any, rounds: Any, out: Any, s
         zips = [_VECTOR([half + i // 2 + LANES * (i % 2) for i in range(LANES)]) for half in (0, 8)]
         for _ in range(4):
             x = [builder.shuffle_vector(x[i], x[i + 8], mask) for i in range(8) for mask in zips]
-        places = vectors(item(4, builder.mul(start, start.type(16))), LANES)
-        for block, place in zip(x, places, strict=True):
-            builder.store(block, place, align=4)
+        for i, block in enumerate(x):
+            words = builder.load(builder.gep(source, [WORD(i)]), align=4)
+            builder.store(builder.xor(words, block), builder.gep(target, [WORD(i)]), align=4)
 
-    return types.void(key, types.int64, numbers, types.int64, out, types.int64), generate
-
-
-@intrinsic
-def prefetch(_: Any, words: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        array = context.make_array(signature.args[0])(context, builder, arguments[0])
-        address = builder.bitcast(builder.gep(array.data, [arguments[1]]), voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [voidptr_t, _WORD, _WORD, _WORD])
-        function = get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _WORD(0), _WORD(3), _WORD(1)])  # read, keep, data
-
-    return types.void(words, types.int64), generate
+    return types.void(key, types.int64, types.int64, numbers, arrays, types.int64), generate
 
 
-@njit(cache=True)
-def keystream(
-    key: Words, layer: int, nonces: NDArray[np.int64], blocks: int, rounds: int, wanted: Words
-) -> Words:
-    """`[len(nonces), 16 * blocks]` words. Meanwhile as many of `wanted` are fetched from memory."""
-    count = len(nonces) * blocks
-    numbers, out = np.empty(count + LANES, np.int64), np.empty((count + LANES) * 16, np.uint32)
+@compiled
+def xor_blocks(
+    key: Words,
+    layer: int,
+    rounds: int,
+    nonces: NDArray[np.int64],
+    source: Words,
+    target: Words,
+    ahead: Words,
+) -> None:
+    """`source` has a row of whole blocks for each nonce, and a multiple of `LANES` blocks in all.
+
+    Meanwhile as many words of `ahead` are fetched from memory.
+    """
+    blocks = source.shape[1] // 16
+    numbers = np.zeros(source.size // 16, np.int64)
     for row in range(len(nonces)):
         for block in range(blocks):
             numbers[np.uint64(row * blocks + block)] = nonces[row] + block
-    for start in range(0, count, LANES):
-        for lane in range(LANES):
-            prefetch(wanted, 16 * (start + lane))
-        _blocks(key, layer, numbers, rounds, out, start)
-    return out[: count * 16].reshape(len(nonces), 16 * blocks)
+    for start in range(0, len(nonces) * blocks, LANES):
+        _xor_blocks(key, layer, rounds, numbers, (source, target, ahead), start)

@@ -3,19 +3,9 @@
 import numpy as np
 from numba import njit, prange
 
-from keyturn_kernels.cpu.chacha import prefetch
-from keyturn_kernels.cpu.rows import (
-    Floats,
-    Format,
-    Integers,
-    Pool,
-    Step,
-    compiled,
-    decode,
-    nonces_of,
-    rotate,
-    xor_keystream,
-)
+from keyturn_kernels.cpu.rotation import Floats, Integers, rotate
+from keyturn_kernels.cpu.rows import Format, Pool, Step, decode, open_page
+from keyturn_kernels.cpu.vectors import compiled
 from keyturn_kernels.interface import NO_KEY
 
 SPLIT_ROWS = 256
@@ -82,28 +72,15 @@ def _attend(
     queries, signs = all_queries[sequence, head].copy(), pool.signs[key_row]
     group = len(queries)
     if form.rotated:
-        for member in range(group):
-            rotate(queries[member, : form.first_size], signs, 0, False)
-            if queries.shape[1] > form.first_size:
-                rotate(queries[member, form.first_size :], signs, form.first_size, False)
+        rotate(queries, signs, np.int64(0), form.first_size, np.bool_(False))
 
     top, total = np.full(group, -np.inf, np.float32), np.zeros(group, np.float32)
     weights = np.empty((group, form.block_size), np.float32)
+    table, opened = blocks[sequence], np.empty((form.block_size, form.row_words), np.uint32)
     while position < end:
-        block, offset = divmod(position, form.block_size)
-        count = min(form.block_size - offset, end - position)
+        rows = decode(open_page(pool, form, table, head, key_row, position, end, opened), form)
+        count = len(rows)
         position += count
-        page = pool.pages[blocks[sequence, block], head]
-        stored = page[offset * form.row_words : (offset + count) * form.row_words]
-        words = stored.reshape(count, form.row_words)
-        if form.sealed:
-            if position < end:  # the next page's nonces, for which all its work would wait
-                following = pool.pages[blocks[sequence, block + 1], head]
-                prefetch(following, form.block_size * form.row_words)
-                prefetch(following, len(following) - 1)
-            nonces = nonces_of(page, form)[offset : offset + count]
-            words = xor_keystream(words, nonces, pool.keys[key_row], pool.layer, form)
-        rows = decode(words, form)
         _score(queries, rows, weights)
         for member in range(group):
             highest = top[member]
@@ -123,8 +100,8 @@ def _attend(
         for d in range(form.value_size):
             output[member, d] /= total[member]
         log_sum[member] = top[member] + np.log(total[member])
-        if form.rotated:
-            rotate(output[member], signs, form.value_start, True)
+    if form.rotated:
+        rotate(output, signs, form.value_start, form.first_size, np.bool_(True))
 
 
 @compiled

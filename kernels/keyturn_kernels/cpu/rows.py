@@ -1,23 +1,18 @@
 """Rotating, rounding and sealing rows in numba."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
-from numpy.typing import NDArray
 
-from keyturn_kernels.cpu.chacha import Words, keystream
+from keyturn_kernels.cpu.chacha import LANES, Words, xor_blocks
+from keyturn_kernels.cpu.rotation import Floats, Integers, rotate
+from keyturn_kernels.cpu.vectors import compiled, prefetch
 from keyturn_kernels.interface import NO_KEY, Batch, Cache
 from keyturn_kernels.layout import NONCE_STEP, Layout
-from keyturn_kernels.rotation import FLIPS
 
-Floats = NDArray[np.float32]
-Integers = NDArray[Any]
-
-# Sums may be reordered, which lets them vectorise. NaN and infinity keep their meaning.
-compiled = njit(cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+WRITE_TOKENS = 16  # at a time, so that every pass over them stays in the processor's own cache
 
 
 class Format(NamedTuple):
@@ -91,53 +86,60 @@ def step_of(batch: Batch) -> Step:
 
 
 @compiled
-def rotate(row: Floats, signs: Integers, start: int, inverse: bool) -> None:
-    """In place, by the signs from column `start` on."""
-    size = len(row)
-    run = size & -size
-    for flip in range(FLIPS):
-        if flip:
-            _mix(row, run)
-        factors = signs[FLIPS - 1 - flip if inverse else flip, start:]
-        gain = np.float32(run**-0.5 if flip else 1)
-        for i in range(size):
-            row[i] *= factors[i] * gain
-
-
-@compiled
-def _mix(row: Floats, run: int) -> None:
-    """Every stage of butterflies pairs neighbours, so that each is one loop that vectorises."""
-    half, spare = np.uint64(run // 2), np.empty(run, np.float32)
-    for first in range(0, len(row), run):
-        own = row[first : first + run]
-        for _ in range(int(np.log2(run))):
-            for i in range(run // 2):
-                low, high = own[np.uint64(2 * i)], own[np.uint64(2 * i + 1)]
-                spare[i], spare[half + np.uint64(i)] = low + high, low - high
-            for i in range(run):
-                own[i] = spare[i]
-    runs = len(row) // run
-    if runs > 1:
-        for first in range(run):
-            twice_mean = row[first::run].sum() * np.float32(2 / runs)
-            for i in range(first, len(row), run):
-                row[i] = twice_mean - row[i]
-
-
-@compiled
-def xor_keystream(rows: Words, nonces: Integers, key: Words, layer: int, form: Format) -> Words:
+def _xor_keystream(
+    rows: Words, nonces: Integers, key: Words, layer: int, form: Format, out: Words, ahead: Words
+) -> None:
     first, gap = form.first_words, form.second_stream_word - form.first_words
-    stream = keystream(key, layer, nonces, (form.row_words + gap + 15) // 16, form.rounds, rows)
-    if stream.shape == rows.shape:  # the usual case, in one long loop
-        result, words = stream.ravel(), rows.ravel()
-        for i in range(len(words)):
-            result[i] ^= words[i]
-        return stream
-    crossed = np.empty_like(rows)
+    if not (gap or form.row_words % 16 or rows.size % (16 * LANES)):
+        xor_blocks(key, layer, form.rounds, nonces, rows, out, ahead)
+        return
+    shape = -(-len(rows) // LANES) * LANES, -(-(form.row_words + gap) // 16) * 16
+    stream = np.zeros(shape, np.uint32)
+    xor_blocks(key, layer, form.rounds, nonces, stream, stream, ahead)
     for row in range(len(rows)):
-        for i in range(form.row_words):
-            crossed[row, i] = rows[row, i] ^ stream[row, i + gap * (i >= first)]
-    return crossed
+        for i in range(first):
+            out[row, i] = rows[row, i] ^ stream[row, i]
+        for i in range(form.row_words - first):
+            j = np.uint64(first + i)
+            out[row, j] = rows[row, j] ^ stream[row, j + np.uint64(gap)]
+
+
+@compiled
+def open_page(
+    pool: Pool,
+    form: Format,
+    blocks: Integers,
+    head: int,
+    key_row: int,
+    position: int,
+    end: int,
+    out: Words,
+) -> Words:
+    """The rows from `position` to `end` or the page's end: in `out`, if they had to be unsealed.
+
+    No other row is touched. Those may be anyone's, and open as NaN.
+    """
+    block, offset = divmod(position, form.block_size)
+    count = min(form.block_size - offset, end - position)
+    page = pool.pages[blocks[block], head]
+    stored = page[offset * form.row_words : (offset + count) * form.row_words]
+    rows = stored.reshape(count, form.row_words)
+    if not form.sealed:
+        return rows
+    ahead = pool.pages[blocks[block + (position + count < end)], head]
+    prefetch(ahead, form.block_size * form.row_words)  # its nonces, for which all else would wait
+    prefetch(ahead, len(ahead) - 1)
+    nonces = _nonces_of(page, form)[offset : offset + count]
+    _xor_keystream(rows, nonces, pool.keys[key_row], pool.layer, form, out, ahead)
+    return out[:count]
+
+
+@compiled
+def copy(source: Words, target: Words) -> None:
+    """numba's own assignment of slices is slow, both to compile and to run."""
+    for row in range(len(source)):
+        for i in range(source.shape[1]):
+            target[row, i] = source[row, i]
 
 
 @compiled
@@ -162,19 +164,30 @@ def _widen(stored: Integers, bits: int, form: Format) -> Floats:
 
 
 @compiled
-def _encode(values: Floats, row: Words, form: Format) -> None:
-    """Round to the nearest, and ties to even."""
-    bits, largest, loss = 8 * form.itemsize, np.float32(form.largest), np.float32(1 / form.gain)
-    row[:] = 0
-    for i, value in enumerate(values):
-        word = np.int64(np.float32(min(largest, abs(value)) * loss).view(np.uint32))
-        if form.shift:
-            word = (word + (1 << form.shift - 1) - 1 + (word >> form.shift & 1)) >> form.shift
-        row[i * bits >> 5] |= (word | (value < 0) << bits - 1) << (i * bits & 31)
+def _encode(values: Floats, form: Format) -> Words:
+    rows = np.empty((len(values), form.row_words), np.uint32)
+    if form.itemsize == 4:
+        _narrow(values.ravel(), rows.ravel(), form)
+    elif form.itemsize == 2:
+        _narrow(values.ravel(), rows.ravel().view(np.uint16), form)
+    else:
+        _narrow(values.ravel(), rows.ravel().view(np.uint8), form)
+    return rows
 
 
 @compiled
-def nonces_of(page: Words, form: Format) -> Integers:
+def _narrow(values: Floats, stored: Integers, form: Format) -> None:
+    """Round to the nearest, and ties to even."""
+    bits, largest, loss = 8 * form.itemsize, np.float32(form.largest), np.float32(1 / form.gain)
+    for i in range(len(values)):
+        word = np.int64(np.float32(min(largest, abs(values[i])) * loss).view(np.uint32))
+        if form.shift:
+            word = (word + (1 << form.shift - 1) - 1 + (word >> form.shift & 1)) >> form.shift
+        stored[i] = word | (values[i] < 0) << bits - 1
+
+
+@compiled
+def _nonces_of(page: Words, form: Format) -> Integers:
     return page[form.block_size * form.row_words :].view(np.int64)
 
 
@@ -183,29 +196,35 @@ def write(
     pool: Pool, form: Format, step: Step, slots: Integers, counter: Integers, values: Floats
 ) -> None:
     """`values` is `[tokens, kv_heads, width]`, and is overwritten."""
-    heads = values.shape[1]
-    rows = np.empty((heads, form.row_words), np.uint32)
     for sequence, own_key in enumerate(step.key_rows):
-        end = step.starts[sequence + 1]
-        for token in range(step.starts[sequence], end):
-            if own_key == NO_KEY or slots[token] < 0:
-                continue
-            is_shared = step.lengths[sequence] - end + token < step.shared_lengths[sequence]
-            key_row = step.shared_key_rows[sequence] if is_shared else own_key
-            for head in range(heads):
-                row = values[token, head]
-                if form.rotated:
-                    rotate(row[: form.first_size], pool.signs[key_row], 0, False)
-                    rotate(row[form.first_size :], pool.signs[key_row], form.first_size, False)
-                _encode(row, rows[head], form)
-            block, offset = divmod(slots[token], form.block_size)
+        start, end = step.starts[sequence], step.starts[sequence + 1]
+        shared_end = end - step.lengths[sequence] + step.shared_lengths[sequence]
+        while own_key != NO_KEY and start < end:
+            is_shared = start < shared_end
+            stop = min(start + WRITE_TOKENS, end, shared_end if is_shared else end)
+            key_row = np.int64(step.shared_key_rows[sequence] if is_shared else own_key)
+            _store(pool, form, key_row, slots[start:stop], counter, values[start:stop])
+            start = stop
+
+
+@compiled
+def _store(
+    pool: Pool, form: Format, key_row: int, slots: Integers, counter: Integers, values: Floats
+) -> None:
+    heads, plain = values.shape[1], values.reshape(-1, form.width)
+    if form.rotated:
+        rotate(plain, pool.signs[key_row], np.int64(0), form.first_size, np.bool_(False))
+    rows, nonces = _encode(plain, form), np.empty(len(plain), np.int64)
+    if form.sealed:
+        for row in range(len(rows)):
+            nonces[row] = counter[0]
+            counter[0] += NONCE_STEP
+        _xor_keystream(rows, nonces, pool.keys[key_row], pool.layer, form, rows, rows.ravel())
+    for token, slot in enumerate(slots):
+        block, offset = divmod(slot, form.block_size)
+        for head in range(heads if slot >= 0 else 0):
+            page, row = pool.pages[block, head], token * heads + head
+            for i in range(form.row_words):
+                page[np.uint64(offset * form.row_words + i)] = rows[row, i]
             if form.sealed:
-                nonces = counter[0] + np.arange(heads) * NONCE_STEP
-                counter[0] += heads * NONCE_STEP
-                rows = xor_keystream(rows, nonces, pool.keys[key_row], pool.layer, form)
-                for head in range(heads):
-                    nonces_of(pool.pages[block, head], form)[offset] = nonces[head]
-            for head in range(heads):
-                stored = pool.pages[block, head, offset * form.row_words :]
-                for i in range(form.row_words):
-                    stored[i] = rows[head, i]
+                _nonces_of(page, form)[offset] = nonces[row]
