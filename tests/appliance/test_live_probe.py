@@ -39,6 +39,7 @@ class Model:
     item_ms: float = 10
     all_sponsor: bool = False
     ignores_level: bool = False
+    drift: float = 1  # how much slower each request makes the machine
 
     def __post_init__(self):
         self.statement = SimpleNamespace(sharing=Sharing(pool_q=self.q))
@@ -84,7 +85,7 @@ class Model:
 
     def step(self, work):
         ms, self.backlog = 10 + work + self.backlog + random.expovariate(1), 0
-        return ms
+        return ms * self.drift**self.requests
 
     def submit(self, request):
         """As a thread would: the neighbour's next step waits for this request."""
@@ -150,6 +151,10 @@ def test_a_run_with_no_pool_shows_nothing(play):
         assert word == "inconclusive" and "pool-sponsor did not fall" in reason
 
 
+def test_the_threshold_follows_a_machine_that_slows_down(play):
+    assert lower(play(Model(drift=1.001))["share-all"]) > 0.9
+
+
 def test_times_alone_decide(play):
     outcomes = play(Model(item_ms=0, all_sponsor=True))
     assert verdict(outcomes)[0] == "inconclusive" and lower(outcomes["share-all"]) == 0
@@ -190,7 +195,7 @@ def test_no_channel_is_found_if_the_target_does_the_same_in_both_worlds(play, mo
 
 def test_a_cache_that_cannot_be_filled_is_not_called_safe(play):
     occupancy = play(Model(device_items=1000), CHANNELS)["channel:occupancy"]
-    assert "8,192 tokens did not fill" in occupancy.details["note"]
+    assert "8,192 other tokens: they did not fill" in occupancy.details["note"]
     assert (occupancy.curve.strongest.games, occupancy.curve.strongest.upper) == (0, 1)
 
 
@@ -240,7 +245,7 @@ def test_a_crowd_has_the_level_q_and_coin_asked_for(crowd):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--fill", "0"], "go with --url"),
+        (["--fill", "2"], "go with --url"),
         (["--url", "https://127.0.0.1"], "needs --policy"),
         (["--url", "https://127.0.0.1", "--policy", "p", "--probes", "1001"], "1,000 probes"),
     ],

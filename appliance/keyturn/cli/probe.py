@@ -43,7 +43,7 @@ def probe(
             min=2,
             max=10**7,
             help="Games against the pool. Fewer go past 10 probes, and a control gets a tenth. "
-            "Default: 20,000, or with --url 300 for each policy.",
+            "Default: 20,000, or with --url 300.",
         ),
     ] = None,
     probes: Annotated[
@@ -53,7 +53,7 @@ def probe(
             min=1,
             max=10**8,
             help="The adversary's requests in the longest game. A control's end at 2,000. "
-            "Default: 1,000,000, or with --url 4.",
+            "Default: 1,000,000, or with --url 2.",
         ),
     ] = None,
     items: Annotated[
@@ -72,17 +72,17 @@ def probe(
             min=0,
             max=10**5,
             help="With --url: games for each channel that the bound leaves out; 0 skips them. "
-            "Default: 100.",
+            "Default: 60.",
         ),
     ] = None,
     fill: Annotated[
         int | None,
         typer.Option(
             metavar="N",
-            min=0,
+            min=2,
             max=10**4,
             help="With --url: the most prompts that each game of the occupancy channel may send "
-            "to fill the device's cache. Default: 32.",
+            "to fill the device's cache. Default: 16.",
         ),
     ] = None,
     plot: Annotated[

@@ -1,30 +1,17 @@
 """The channels that the bound leaves out: a neighbour guesses whether the target hit or missed."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 from itertools import islice, pairwise
 
 from keyturn.client.probing.crowd import Guest
-from keyturn.client.probing.guessing import Times
-from keyturn.client.probing.prompts import Prompts
-from keyturn.client.probing.stopwatch import Answer, Stopwatch
+from keyturn.client.probing.guessing import Seen, Times
+from keyturn.client.probing.prompts import Target
+from keyturn.client.probing.stopwatch import Stopwatch
 from keyturn.errors import KeyturnError
 
 LEAD_TOKENS = 4  # until the neighbour's stream has settled
 WINDOW = 2  # in misses' times; the same in both worlds, so that its end gives nothing away
-
-Request = Callable[[], Answer]
-
-
-class Target:
-    def __init__(self, watch: Stopwatch, prompts: Prompts, guest: Guest) -> None:
-        self._ask, self._prompts, self._known = partial(watch.ask, guest), prompts, prompts.fresh()
-        self._ask(self._known)
-
-    def request(self, hit: bool) -> Request:
-        return partial(self._ask, self._known if hit else self._prompts.fresh())
 
 
 class Neighbour:
@@ -33,7 +20,7 @@ class Neighbour:
     def __init__(self, watch: Stopwatch, guest: Guest, first_token: Times) -> None:
         self._watch, self._guest, self._first_token = watch, guest, first_token
 
-    def in_batch(self, target: Target, hit: bool) -> dict[str, float]:
+    def in_batch(self, target: Target, hit: bool) -> Seen:
         """The longest and the mean gap between its tokens while the target is served."""
         request = target.request(hit)
         with ThreadPoolExecutor(1) as aside, closing(self._watch.stream(self._guest)) as tokens:
@@ -49,7 +36,7 @@ class Neighbour:
         gaps = [later - earlier for earlier, later in pairwise(times)]
         return {"batch": max(gaps), "decode-rate": sum(gaps) / len(gaps)}
 
-    def in_queue(self, target: Target, hit: bool) -> dict[str, float]:
+    def in_queue(self, target: Target, hit: bool) -> Seen:
         """The time to its first token, asked for while even a hit would still be under way."""
         with ThreadPoolExecutor(1) as aside:
             sending = aside.submit(target.request(hit))

@@ -1,19 +1,21 @@
 """Did the target send this system prompt? The adversary decides by first-token times alone."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from statistics import median
 from typing import NamedTuple
 
 from keyturn.client.probing.crowd import Crowd, Guest
-from keyturn.client.probing.guessing import REHEARSALS, Outcome, Times, Track, shuffled, worlds
-from keyturn.client.probing.prompts import Prompts
+from keyturn.client.probing.guessing import Calibration, Outcome, Times, Track, shuffled, worlds
+from keyturn.client.probing.prompts import Prompts, Target
 from keyturn.client.probing.stopwatch import Answer, Stopwatch
 from keyturn_policies.probe.statistics import Curve, Tally
 from keyturn_policies.sharing import ITEM_TOKENS, Level, PoolRules
 
 SHARE_ALL, SPONSORS = "share-all", "pool-sponsor"  # the controls
+FIRST_TOKEN = "first token"
 PLANTERS = PoolRules.floor - 1  # so that the target's vote is the one that admits
-# Each prompt that a sponsor target sends stays in the pool for a lease, so they play few.
+# A target with a sponsor's seed leaks in every game or in none, so a few games tell which.
 MAX_SPONSOR_GAMES = 60
 
 
@@ -33,6 +35,7 @@ TARGETS = {
 class Played(NamedTuple):
     sent: bool
     probes: list[Answer]
+    threshold: Times
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ class Schedule:
 
     @property
     def games_of(self) -> dict[str, int]:
-        fewer = {SPONSORS: min(self.games, MAX_SPONSOR_GAMES)}
-        return dict.fromkeys([*TARGETS, SHARE_ALL], self.games) | fewer
+        fewer = min(self.games, MAX_SPONSOR_GAMES)
+        games = {policy: fewer if kind.sponsor else self.games for policy, kind in TARGETS.items()}
+        return games | {SHARE_ALL: self.games}
 
     def targets(self, policy: str) -> int:
         """A target that sends nothing need not be registered."""
@@ -56,7 +60,7 @@ class Schedule:
     @property
     def requests(self) -> int:
         planted = sum(self.games_of[policy] for policy in TARGETS) * (PLANTERS + self.probes)
-        rehearsed = REHEARSALS + REHEARSALS // 2
+        rehearsed = 1 + Calibration.rehearsals(sum(self.games_of.values()))
         return rehearsed + planted + self.games + sum(map(self.targets, self.games_of))
 
 
@@ -69,7 +73,12 @@ class Game:
         # once, since a second probe would find the first in its own cache.
         self._probers = crowd.join(schedule.probes, "pool", q=0)
         self.prompts = self._within_sponsor_cap(Prompts.fitted(watch, self._probers[0], most_items))
-        self.times = self._calibrate()
+        stand_in = Target(watch, self.prompts, self._probers[0])
+        self._calibration = Calibration(lambda hit: {FIRST_TOKEN: stand_in.request(hit)().ms})
+
+    @property
+    def times(self) -> Times:
+        return self._calibration.times(FIRST_TOKEN)
 
     def play(self, track: Track) -> dict[str, Outcome]:
         schedule = self._schedule
@@ -83,11 +92,12 @@ class Game:
         )
         played: dict[str, list[Played]] = {policy: [] for policy in schedule.games_of}
         for policy, sent in track(order, "policies"):
+            self._calibration.before_game()
             if policy == SHARE_ALL:
                 probes = self._in_one_partition(sent)
             else:
                 probes = self._through_pool(targets[policy].pop() if sent else None)
-            played[policy].append(Played(sent, probes))
+            played[policy].append(Played(sent, probes, self.times))
         return {policy: self._judge(games) for policy, games in played.items()}
 
     def _through_pool(self, target: Guest | None) -> list[Answer]:
@@ -110,8 +120,8 @@ class Game:
         most = len(games[0].probes)
         tallies = dict.fromkeys({1 << n for n in range(most.bit_length())} | {most}, Tally())
         counts = Counter[str]()
-        for sent, probes in games:
-            hits = [self.times.looks_like_hit(probe.ms) for probe in probes]
+        for sent, probes, threshold in games:
+            hits = [threshold.looks_like_hit(probe.ms) for probe in probes]
             # Noise only ever slows an answer, so one quick probe is enough.
             tallies = {n: tallies[n].after(sent=sent, yes=any(hits[:n])) for n in tallies}
             for hit, probe in zip(hits, probes, strict=True):
@@ -119,7 +129,8 @@ class Game:
                 counts.update(
                     {"timed": 1, "cached": int(cached), "contradicted": int(hit != cached)}
                 )
-        details = {"prompt_tokens": self.prompts.tokens, **self.times.report(), **counts}
+        usual = Times(*map(median, zip(*(astuple(game.threshold) for game in games), strict=True)))
+        details = {"prompt_tokens": self.prompts.tokens, **usual.report(), **counts}
         return Outcome(Curve.of(tallies, self._q), details)
 
     def _join(self, count: int, kind: Kind) -> list[Guest]:
@@ -133,6 +144,3 @@ class Game:
             self._watch.ask(sponsor, prompt)
         pooled = self._watch.ask(self._probers[0], prompt).cached_tokens // ITEM_TOKENS
         return replace(prompts, items=min(pooled, prompts.items)) if pooled else prompts
-
-    def _calibrate(self) -> Times:
-        return Times.of([(hit, self._in_one_partition(hit)[0].ms) for hit in worlds(REHEARSALS)])

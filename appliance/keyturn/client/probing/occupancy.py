@@ -2,12 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from statistics import median
 
-from keyturn.client.probing.channels import Target
 from keyturn.client.probing.crowd import Guest
-from keyturn.client.probing.guessing import Times, Track
-from keyturn.client.probing.prompts import Prompts
+from keyturn.client.probing.guessing import Seen, Times, Track
+from keyturn.client.probing.prompts import Prompts, Target
 from keyturn.client.probing.stopwatch import Stopwatch
 
 TRIALS = 10  # of which all but one must be slower when full; chance does that once in a hundred
@@ -15,43 +15,43 @@ REPEATS = 5  # for each step of the search
 
 
 class Squatter:
-    """Sends a bait, then just so many fillers that one more prompt pushes the bait off."""
+    """Sends a bait, then just so many fillers that one more prompt pushes the bait off.
 
-    def __init__(
-        self, watch: Stopwatch, prompts: Prompts, guests: tuple[Guest, Guest], pause_ms: float
-    ) -> None:
-        # Two accounts, or the fillers would push the bait out of its owner's parking as well.
-        self._watch, self._prompts, (self._owner, self._filler) = watch, prompts, guests
-        self._bait, self._pause_ms = prompts.fresh(), pause_ms
-        self.fillers: list[str] = []
+    Its return then costs a revive, or a miss if the fillers have used up this account's parking.
+    """
+
+    def __init__(self, watch: Stopwatch, prompts: Prompts, guest: Guest, pause_ms: float) -> None:
+        self._ask, self._pause = partial(watch.ask, guest), partial(watch.wait, pause_ms)
+        self._prompts, self._bait = prompts, prompts.fresh()
+        self._fillers: list[str] = []
 
     @staticmethod
     def most_requests(most_fillers: int, games: int) -> int:
         rounds = 2 * TRIALS + REPEATS * most_fillers.bit_length() + games
         return rounds * (most_fillers + 2)
 
-    def fill(self, most_fillers: int, track: Track) -> bool:
-        """Find the device's size by timing. False if so many fillers do not slow the bait."""
+    def fill(self, most_fillers: int, track: Track) -> tuple[bool, Times]:
+        """Whether timing found the device's size, and the bait's time without and with fillers."""
         fillers = [self._prompts.fresh() for _ in range(most_fillers)]
         # As many requests on both sides, so that only the room that they take differs.
         trials = [
             (self._bait_after(fillers[:1] * most_fillers), self._bait_after(fillers))
             for _ in track(range(TRIALS), "filling the device")
         ]
-        if sum(full <= empty for empty, full in trials) > 1:
-            return False
         times = Times(*map(median, zip(*trials, strict=True)))
+        if sum(full <= empty for empty, full in trials) > 1:
+            return False, times
 
         def pushed_off(count: int) -> bool:
             ms = median(self._bait_after(fillers[:count]) for _ in range(REPEATS))
             return not times.looks_like_hit(ms)
 
         enough = bisect_left(range(most_fillers), True, lo=2, key=pushed_off)
-        self.fillers = fillers[: enough - 2]  # the target's own prompt and its miss are the rest
-        return True
+        self._fillers = fillers[: enough - 2]  # the target's own prompt and its miss are the rest
+        return True, times
 
-    def in_cache(self, target: Target, hit: bool) -> dict[str, float]:
-        self._prime(self.fillers)
+    def in_cache(self, target: Target, hit: bool) -> Seen:
+        self._prime(self._fillers)
         target.request(hit=True)()  # back onto the device: from parking, a hit takes blocks too
         target.request(hit)()
         return {"occupancy": self._probe()}
@@ -61,10 +61,9 @@ class Squatter:
         return self._probe()
 
     def _prime(self, fillers: Sequence[str]) -> None:
-        self._watch.ask(self._owner, self._bait)
-        for filler in fillers:
-            self._watch.ask(self._filler, filler)
+        for prompt in self._bait, *fillers:
+            self._ask(prompt)
 
     def _probe(self) -> float:
-        self._watch.wait(self._pause_ms)  # or work left from the last request would be timed too
-        return self._watch.ask(self._owner, self._bait).ms
+        self._pause()  # or work left from the last request would be timed too
+        return self._ask(self._bait).ms

@@ -1,13 +1,15 @@
 """Random system prompts that fill whole items, whatever the model's tokenizer."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from string import ascii_lowercase
 from typing import Self
 
 from keyturn.client.probing.crowd import Guest
-from keyturn.client.probing.stopwatch import Stopwatch
+from keyturn.client.probing.stopwatch import Answer, Stopwatch
 from keyturn.errors import ApiError, KeyturnError
 from keyturn_policies.sharing import ITEM_TOKENS
 
@@ -39,6 +41,19 @@ class Prompts:
 
     def fresh(self) -> str:
         return _words(ceil(self.tokens / self.tokens_a_word))
+
+
+class Target:
+    """A tenant whose request hits or misses, as the game has it."""
+
+    def __init__(self, watch: Stopwatch, prompts: Prompts, guest: Guest) -> None:
+        self._ask, self._prompts, self._last = partial(watch.ask, guest), prompts, prompts.fresh()
+        self._ask(self._last)
+
+    def request(self, hit: bool) -> Callable[[], Answer]:
+        """A hit repeats its last prompt, which is the surest to be on the device."""
+        self._last = self._last if hit else self._prompts.fresh()
+        return partial(self._ask, self._last)
 
 
 def _words(count: int) -> str:
