@@ -39,4 +39,5 @@ def drawing(path: Path, inches: tuple[float, float]) -> Iterator["Figure"]:
     with rc_context(style):
         figure = Figure(inches, layout="constrained")
         yield figure
-        figure.savefig(path, metadata={"Creator": "keyturn"})
+        undated = {"Date": None} if path.suffix.lower() == ".svg" else {}
+        figure.savefig(path, metadata={"Creator": "keyturn", **undated})

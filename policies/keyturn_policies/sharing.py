@@ -122,7 +122,7 @@ class SharingPolicy(Generic[Item]):
         return self._support[item] >= self.rules.floor
 
     def _vote(self, sponsor: str, items: Sequence[Item], now: float) -> None:
-        votes = [(sponsor, item) for item in items]
+        votes = [(sponsor, item) for item in dict.fromkeys(items)]
         self._support.update(vote[1] for vote in votes if vote not in self._votes)
         self._withdraw(self._votes.keep(sponsor, votes, now))
 

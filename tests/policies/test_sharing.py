@@ -155,6 +155,12 @@ def test_an_entry_needs_two_distinct_sponsors_and_lasts_a_week():
     assert send(policy, READER, "aaa", week) == (0, range(0), ["aa", "a"])
 
 
+def test_an_item_that_one_request_repeats_is_one_vote():
+    policy = SharingPolicy(PoolRules())
+    assert not policy.serve(ANN, ["x", "x"], 2, 0).admitted
+    assert policy.serve(BEN, ["x"], 1, 0).admitted
+
+
 def test_a_full_pool_drops_the_end_of_what_sponsors_sent_least_recently():
     policy = SharingPolicy(PoolRules(budget=3, floor=1))
     for prompt in "b", "aa", "b":
