@@ -33,8 +33,8 @@ def test_a_revived_conversation_is_right_and_its_tenants_alone(engine, tier, req
     engine.hits(a, prompt := prompt + engine.prompt(70))
     engine.clear_device()
     assert engine.hits(b, prompt) == 0
-    pages = engine.scheduler.connector.pages
-    with mock.patch.object(pages, "to_device", wraps=pages.to_device) as to_device:
+    revivals = engine.scheduler.connector._revivals
+    with mock.patch.object(revivals, "_to_device", wraps=revivals._to_device) as to_device:
         revived = engine.send(a, prompt + engine.prompt(9))
     assert revived.num_cached_tokens == 160 and engine.is_right(revived)
     assert to_device.call_count == 1
@@ -92,7 +92,6 @@ def test_a_stalled_disk_holds_up_nobody_and_ends_as_a_miss(engine, on_disk, monk
     a, b, prompt, freed = engine.tenant(), engine.tenant(), engine.prompt(50), threading.Event()
     engine.hits(a, prompt)
     engine.clear_device()
-    monkeypatch.setattr("keyturn.engine.parking.connector.FETCH_SECONDS", DAY)
     monkeypatch.setattr(Files, "read", lambda *arguments: not freed.wait(60))
     with Traffic(engine) as traffic:
         stalled, other = traffic.send(a, prompt), traffic.send(b, prompt)
@@ -100,8 +99,10 @@ def test_a_stalled_disk_holds_up_nobody_and_ends_as_a_miss(engine, on_disk, monk
             traffic.step()
         assert stalled not in traffic.cached
         engine.now += DAY
-    freed.set()
     assert traffic.cached[stalled] == 0
+    engine.clear_device()
+    assert engine.hits(b, prompt) == 0  # and at once, since the clock stands still
+    freed.set()
 
 
 @grouped_query_only

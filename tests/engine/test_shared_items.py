@@ -39,16 +39,16 @@ def test_a_published_prompt_that_cannot_be_rendered_is_named():
         asyncio.run(published(Catalogue(prompts={"long": "x"}), refuse))
 
 
-def budget(catalogue_items=0, longest=4096, **settings):
+def budget(catalogue_items=0, room=32, **settings):
     """In a cache of 64 items, eight to the MiB."""
     catalogue = [[0] * 128 * catalogue_items] * 2
-    return pool_rules(SharingSettings(**settings), catalogue, 8192, longest, 1024).budget
+    return pool_rules(SharingSettings(**settings), catalogue, 64, room, 128 << 10).budget
 
 
 def test_the_longest_request_always_fits_beside_catalogue_and_pool(caplog):
-    assert [budget(), budget(20), budget(pool_mib=4), budget(32, pool_q=0)] == [16, 12, 32, 0]
+    assert [budget(), budget(20), budget(pool_mib=4), budget(32, pool_q=0)] == [16, 6, 32, 0]
     assert not caplog.text
-    assert budget(longest=8192) == 0 and "the pool has no room" in caplog.text
+    assert budget(room=0) == 0 and "the pool has no room" in caplog.text
     with pytest.raises(KeyturnError, match=r"the catalogue needs 4,224 tokens .* has 4,096"):
         budget(33)
     with pytest.raises(KeyturnError, match=r"the pool needs 4,096 tokens .* has 3,968"):

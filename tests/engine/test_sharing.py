@@ -1,13 +1,11 @@
 """The catalogue and the pool in the real vLLM, beside transformers."""
 
 import random
-from contextlib import ExitStack
 from itertools import count, islice
 from unittest import mock
 
 import pytest
 
-from keyturn.engine.sharing.prefixes import Prefixes
 from keyturn_policies.sharing import PRIVATE, WEEK, Member, PoolRules, SharingPolicy
 from tests.support.caches import DAY, MODELS, Traffic, serving
 
@@ -100,33 +98,6 @@ def test_a_stop_empties_the_pool_at_once_and_spares_running_readers(engine):
         assert engine.hits(engine.tenant(READER), prompt) == hits
 
 
-@grouped_query_only
-@pytest.mark.parametrize("letting_go", [True, False], ids=["as shipped", "control"])
-def test_waiting_readers_of_retired_prefixes_cannot_block_the_queue(engine, letting_go):
-    """They all arrive before the first step, and hold more than the cache has."""
-    with Traffic(engine) as traffic, ExitStack() as patches:
-        readers = []
-        for _ in range(7):
-            prompt = engine.prompt(390)
-            for _ in range(2):
-                sponsor = traffic.send(engine.tenant(sponsor=True), prompt, eligible=384)
-                traffic.llm.abort_request([sponsor])
-            readers.append(traffic.send(engine.tenant(READER), prompt))
-        # Fillers first, as when readers lose their places by waiting for them.
-        queue = engine.scheduler.waiting
-        fillers = [
-            request for request in queue if request.request_id in engine.scheduler.prefixes.fillers
-        ]
-        queue.remove_requests(fillers)
-        queue.extendleft(reversed(fillers))
-        if not letting_go:
-            patches.enter_context(mock.patch.object(Prefixes, "let_go_of_retired"))
-        traffic.step(80)
-        assert (len(traffic.cached) == len(readers)) == letting_go
-    assert traffic.cached[readers[-1]] == 384
-    assert engine.is_right(*traffic.results.values())
-
-
 def story(seed):
     """Time and steps that pass, a sender, its two items, and its tokens or a cancelling."""
     draw = random.Random(seed)
@@ -166,7 +137,7 @@ def telling_seeds():
 
 def others_see(engine, seed, with_target, met):
     """Each request has a key of its own, so that all that it hits is the pool's."""
-    engine.open(budget=3)
+    engine.open(budget=3, room=3)
     seen, prefixes = [], engine.scheduler.prefixes
     with Traffic(engine) as traffic:
         for wait, steps, who, member, (_, (head, tail)), max_tokens in story(seed):
@@ -181,7 +152,8 @@ def others_see(engine, seed, with_target, met):
             elif who != "target":
                 seen.append(name)
             running = [prefixes._readings.get(r.request_id) for r in engine.scheduler.running]
-            if any(prefix.retired for reading in running if reading for prefix in reading.chain):
+            read = {prefix for reading in running if reading for prefix in reading.chain}
+            if read - set(prefixes._held.values()):
                 met.add("a reader in flight as its lease ends" if wait else "or as it is evicted")
             if prefixes.policy.size == 3:
                 met.add("a full pool")

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from keyturn.engine.parking.files import Files
 from keyturn.engine.parking.store import Store
 from keyturn.settings import ParkingSettings
+from tests.support.appliance import eventually
 
 BLOCK_BYTES = 64 << 10  # sixteen to the MiB
 HOUR = 3600
@@ -101,6 +102,40 @@ def test_one_tenants_flood_flushes_nobody(tmp_path, tenant_mib):
             store.put("a", f"{number:02}" * 8)
         assert [store.hits(tenant, "p" * 16) for tenant in "bcdef"] == [16 * (tenant_mib == 2)] * 5
         assert store.hits("a", "19" * 8) == 16
+
+
+def test_nor_when_the_disk_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr(Files, "write", lambda *given: False)
+    with closing(Parked(tmp_path, ram_mib=4, disk_mib=60)) as store:
+        store.put("b", "p" * 16)
+        for number in range(20):
+            store.put("a", f"{number:02}" * 8)
+        store.settle()
+        assert (store.hits("b", "p" * 16), store.hits("a", "07" * 8)) == (16, 0)
+
+
+def test_hung_reads_hold_up_no_revive_from_ram_and_keep_no_forgotten_block(tmp_path, monkeypatch):
+    freed = threading.Event()
+    monkeypatch.setattr(Files, "read", lambda *given: not freed.wait(30))
+    with closing(Parked(tmp_path, ram_mib=4, disk_mib=60)) as store:
+        store.put("a", "p" * 32), store.put("b", "p"), store.settle()
+        pieces = store.find(hashes_of("a", "p" * 32), 0)
+        hung = [store.fetch(pieces, len) for _ in range(8)]
+        assert store.hits("b", "p") == 1 and not any(fetch.done() for fetch in hung)
+        store.forget("a")
+        assert all(run.data is None for run, _ in pieces)
+        freed.set()
+
+
+def test_closing_in_mid_copy_leaves_no_thread_waiting(on_disk):
+    freed = threading.Event()
+    on_disk._copier.submit(freed.wait)
+    on_disk.put("a", "p")
+    fetch = on_disk.fetch(on_disk.find(hashes_of("a", "p"), 0), len)
+    eventually(fetch.running)
+    on_disk.close()
+    freed.set()
+    fetch.result(10)
 
 
 def test_a_context_over_the_tenants_budget_keeps_its_start(on_disk):

@@ -97,13 +97,13 @@ class Served(Engine):
         runs = self.store.ledger.keys_of(ticket.handle)
         return [self.store.files.folder / run.file.hex() for run in reversed(runs)]
 
-    def open(self, budget=4, catalogue=()):
+    def open(self, budget=4, catalogue=(), room=8):
         prefixes = self.scheduler.prefixes
         self.settle()
         prefixes.retire(prefixes.policy.stop())
         published, prefixes.policy.catalogue = prefixes.policy.catalogue, ()
         prefixes.retire(published)
-        prefixes.open(PoolRules(budget, per_sponsor=3), catalogue)
+        prefixes.open(PoolRules(budget, per_sponsor=3), catalogue, room)
 
 
 class Traffic:

@@ -10,6 +10,8 @@ from keyturn.runtime import Runtime
 from keyturn.settings import EngineSettings, ParkingSettings, SharingSettings
 
 BLOCK_SIZE = 16
+# With a KV connector, vLLM refuses some of the settings of torch's allocator.
+UNWANTED = ("VLLM_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 DEVICE_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"worker_cls": "keyturn.engine.cpu.worker.CpuWorker", "enforce_eager": True},
     "cuda": {"worker_cls": "keyturn.engine.worker.Worker"},
@@ -18,7 +20,7 @@ DEVICE_OPTIONS: dict[str, dict[str, Any]] = {
 
 def prepare_environment(private_folder: Path, device: str) -> None:
     """Call before vLLM is imported."""
-    for name in [name for name in os.environ if name.startswith("VLLM_")]:
+    for name in [name for name in os.environ if name.startswith(UNWANTED)]:
         del os.environ[name]
     os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
     os.environ.update(

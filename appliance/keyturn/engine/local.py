@@ -10,7 +10,7 @@ from keyturn.engine import launch
 from keyturn.engine.ticket import Ticket
 from keyturn.settings import EngineSettings, ParkingSettings, SharingSettings
 
-NO_PARKING = ParkingSettings(ram_mib=0, disk_mib=0)
+NO_PARKING = ParkingSettings(ram_mib=0, disk_mib=0, folder=Path(os.devnull))
 NO_SHARING = SharingSettings(pool_q=0)
 
 

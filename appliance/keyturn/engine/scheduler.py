@@ -12,10 +12,11 @@ from vllm.v1.request import Request, RequestStatus
 from keyturn.engine.launch import BLOCK_SIZE
 from keyturn.engine.parking.connector import Connector
 from keyturn.engine.sharing.budget import pool_rules
-from keyturn.engine.sharing.prefixes import Prefixes
+from keyturn.engine.sharing.prefixes import ITEM_BLOCKS, Prefixes
 from keyturn.engine.ticket import SHARED, Ticket
 from keyturn.settings import ParkingSettings, SharingSettings
 from keyturn_policies.ledger import Ledger
+from keyturn_policies.sharing import ITEM_TOKENS
 
 # By engine id. Calls from the server reach only the worker, which passes them on.
 schedulers: WeakValueDictionary[str, "Scheduler"] = WeakValueDictionary()
@@ -34,14 +35,13 @@ class Scheduler(AsyncScheduler):
         schedulers[self.vllm_config.kv_transfer_config.engine_id] = self
 
     def open_sharing(self, catalogue: Sequence[Sequence[int]]) -> None:
-        rules = pool_rules(
-            SharingSettings.model_validate(self.vllm_config.additional_config["sharing"]),
-            catalogue,
-            cache_tokens=(self.block_pool.num_gpu_blocks - 1) * BLOCK_SIZE,  # one is vLLM's
-            longest_request=self.max_model_len,
-            token_bytes=self.connector.pages.block_bytes // BLOCK_SIZE,
-        )
-        self.prefixes.open(rules, catalogue)
+        cache = (self.block_pool.num_gpu_blocks - 1) * BLOCK_SIZE  # one block is vLLM's own
+        # The longest request must always fit, or it would hold up the queue for ever.
+        room = max(cache - self.max_model_len, 0) // ITEM_TOKENS
+        settings = SharingSettings.model_validate(self.vllm_config.additional_config["sharing"])
+        item_bytes = self.connector.pages.block_bytes * ITEM_BLOCKS
+        rules = pool_rules(settings, catalogue, cache // ITEM_TOKENS, room, item_bytes)
+        self.prefixes.open(rules, catalogue, room)
 
     def set_pooling(self, pooling: bool) -> None:
         if pooling:
@@ -50,16 +50,14 @@ class Scheduler(AsyncScheduler):
             self.prefixes.retire(self.prefixes.policy.stop())
 
     def forget(self, handle: str) -> None:
-        if self.connector.store:
-            self.connector.store.forget(handle)
+        self.connector.store.forget(handle)
 
     def expire(self) -> None:
         """Let go of what has been kept long enough: in the pool, parked, and on the device."""
         now, blocks = self.connector.clock(), self.block_pool.blocks
         self.prefixes.retire(self.prefixes.policy.expire(now))
         self.block_pool.evict_blocks({i for i in self._freed.expire(now) if not blocks[i].ref_cnt})
-        if self.connector.store:
-            self.connector.store.expire(now)
+        self.connector.store.expire(now)
 
     def add_request(self, request: Request) -> None:
         self.expire()
@@ -70,10 +68,8 @@ class Scheduler(AsyncScheduler):
         )
 
     def schedule(self, *args: Any) -> Any:
+        self.prefixes.make_room()
         step = super().schedule(*args)
-        will_free = self.running or self.deferred_frees or self.connector.has_pending_block_frees()
-        if self.prefill_kv_stopped and not will_free:
-            self.prefixes.let_go_of_retired()
         for filler in list(self.prefixes.fillers):
             # Steps run in order, so later ones may read what this one is about to write.
             computed = self.requests[filler].num_computed_tokens // BLOCK_SIZE

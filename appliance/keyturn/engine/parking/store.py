@@ -35,13 +35,17 @@ class Store:
     def __init__(self, settings: ParkingSettings, block_bytes: int, files: Files) -> None:
         self.block_bytes, self.files, self._index = block_bytes, files, Index()
         ram, self._disk = settings.ram_mib << 20, settings.disk_mib << 20
-        per_tenant = settings.tenant_mib << 20 if settings.tenant_mib else (ram + self._disk) // 16
+        total = ram + self._disk
+        per_tenant = settings.tenant_mib << 20 if settings.tenant_mib else total // 16
         self._run_blocks = max(1, min(RUN_BYTES, per_tenant // 8) // block_bytes)
-        self.ledger = Ledger(ram + self._disk, per_tenant, settings.keep_hours * 3600, self._size)
-        self.in_ram = Ledger(ram, size_of=self._size)
+        self.ledger = Ledger(total, per_tenant, settings.keep_hours * 3600, self._size)
+        # Capped too, or one tenant could push all others to a disk that may be full.
+        self.in_ram = Ledger(
+            ram, max(ram // 4, per_tenant * ram // max(total, 1)), size_of=self._size
+        )
 
         self._copier, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._readers = ThreadPoolExecutor(4)
+        self._disk_readers, self._ram_readers = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
         self._copied: Future[None] = self._copier.submit(lambda: None)
         self._spilled = self._written = 0  # each is changed by one thread
         self._disk_works = True
@@ -56,6 +60,8 @@ class Store:
         now: float,
     ) -> Future[None] | None:
         """Keep a prompt's blocks from `start` on. `copy` must work until the result is done."""
+        if not self.ledger.total:
+            return None
         self.expire(now)
         has_time = self._spilled - self._written <= BACKLOG_BYTES
         chain, fresh = [], {}
@@ -71,28 +77,26 @@ class Store:
                     self._index.behead(run, len(places))
                 for first in range(max(start, places.start), places.stop, self._run_blocks):
                     part = range(first, min(first + self._run_blocks, places.stop))
-                    chain.append(
-                        new := Run(handle, digests_of(hashes[first : part.stop]), len(part))
-                    )
+                    new = Run(handle, digests_of(hashes[first : part.stop]), len(part))
+                    chain.append(new)
                     self._index.add(new)
                     fresh[new] = part
 
         self._discard(self.ledger.keep(handle, chain, now))
         for run, part in fresh.items():
             self._copied = self._copier.submit(self._copy, run, partial(copy, part))
-        for run in self.in_ram.keep(
-            None, [r for r in chain if r in self.ledger and not r.file], now
-        ):
+        resident = [run for run in chain if run in self.ledger and not run.file]
+        for run in self.in_ram.keep(handle, resident, now):
             self._spill(run)
         return self._copied if fresh else None
 
-    def find(self, hashes: Sequence[bytes], start: int) -> list[Piece]:
+    def find(self, hashes: Sequence[bytes], start: int, on_disk: bool = True) -> list[Piece]:
         """The parked blocks that follow without a gap from `start`."""
         pieces = []
         for run, places in self._index.cover(hashes):
             if places.stop <= start:
                 continue
-            if run is None or run.lost:
+            if run is None or run.lost or (run.file and not on_disk):
                 break
             shift = run.stored - len(run) - places.start
             pieces.append(Piece(run, slice(max(start, places.start) + shift, places.stop + shift)))
@@ -114,7 +118,8 @@ class Store:
                 filled = end
             return then(blocks[:filled])
 
-        return self._readers.submit(gather)
+        on_disk = any(run.file for run, _ in pieces)
+        return (self._disk_readers if on_disk else self._ram_readers).submit(gather)
 
     def expire(self, now: float) -> None:
         self._discard(self.ledger.expire(now))
@@ -128,8 +133,9 @@ class Store:
             thread.submit(lambda: None).result()
 
     def close(self) -> None:
-        for threads in (self._copier, self._writer, self._readers):
+        for threads in (self._writer, self._disk_readers, self._ram_readers):
             threads.shutdown(wait=False, cancel_futures=True)
+        self._copier.shutdown(wait=False)  # the others may be waiting for its copies
 
     def _size(self, run: Run) -> int:
         return run.stored * self.block_bytes
@@ -140,7 +146,7 @@ class Store:
     def _discard(self, runs: Iterable[Run]) -> None:
         for run in runs:
             self._index.remove(run)
-            run.lost = True
+            run.lost, run.data = True, None
             if run in self.in_ram:
                 self.in_ram.remove(run)
             if run.file:
@@ -164,9 +170,9 @@ class Store:
     def _write(self, run: Run, name: bytes, copied: Future[None]) -> None:
         try:
             wait([copied])
-            if run.data is None or run.lost:
+            if (data := run.data) is None or run.lost:
                 return
-            works = self.files.write(run.handle, name, run.data.data.cast("B"))
+            works = self.files.write(run.handle, name, data.data.cast("B"))
             if self._disk_works and not (works or run.lost):
                 log.warning("cannot park on disk, which may be full; those blocks will miss")
             self._disk_works, run.lost = works, run.lost or not works

@@ -14,32 +14,31 @@ ADVICE = "raise engine.cache_mib, or lower engine.max_context"
 def pool_rules(
     settings: SharingSettings,
     catalogue: Sequence[Sequence[int]],
-    cache_tokens: int,
-    longest_request: int,
-    token_bytes: int,
+    cache: int,
+    room: int,
+    item_bytes: int,
 ) -> PoolRules:
-    """The longest request must always fit beside both, or it would hold up the queue for ever."""
-    spare = (cache_tokens - longest_request) // ITEM_TOKENS
+    """`cache` is its size in items, and `room` how many it can spare."""
     published = len({item for tokens in catalogue for item in items_of(tokens)})
-    if published > max(spare, 0):
-        raise KeyturnError(_lacking("the catalogue", published, spare))
-    spare = max(spare - published, 0)
+    if published > room:
+        raise KeyturnError(_lacking("the catalogue", published, room))
+    room -= published
 
     if not settings.pool_q:
         budget = 0
     elif settings.pool_mib:
-        budget = (settings.pool_mib << 20) // token_bytes // ITEM_TOKENS
-        if budget > spare:
-            raise KeyturnError(_lacking("the pool", budget, spare))
+        budget = (settings.pool_mib << 20) // item_bytes
+        if budget > room:
+            raise KeyturnError(_lacking("the pool", budget, room))
     else:
-        budget = min(cache_tokens // 4 // ITEM_TOKENS, spare)
+        budget = min(cache // 4, room // 2)  # the other half is for readers of what has left
     if settings.pool_q and not budget:
         logging.getLogger("keyturn").warning("the pool has no room, and stays empty; %s", ADVICE)
     return PoolRules(budget, per_sponsor=settings.sponsor_tokens // ITEM_TOKENS)
 
 
-def _lacking(what: str, items: int, spare: int) -> str:
+def _lacking(what: str, items: int, room: int) -> str:
     return (
         f"{what} needs {items * ITEM_TOKENS:,} tokens of the cache, which has "
-        f"{max(spare, 0) * ITEM_TOKENS:,} to spare beside the longest request; {ADVICE}"
+        f"{room * ITEM_TOKENS:,} to spare beside the longest request; {ADVICE}"
     )

@@ -2,6 +2,10 @@
 
 They never enter vLLM's prefix cache, whose contents and order follow from everybody's requests.
 What a request reads is settled as it arrives, so waiting in the queue does not change it.
+
+Readers can keep retired items pinned. So that all pins fit in the room given, fillers start in
+order, each once its items fit. That always comes about: the pool itself fits, and whoever holds
+an item that left before a filler's came in is an older request, which needs no later filler.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +26,7 @@ class _Prefix:
 
     blocks: list[Any] = field(default_factory=list)  # none until it is filled
     holders: int = 1
-    retired: bool = False
+    has_room: bool = False
 
 
 @dataclass(slots=True)
@@ -39,10 +43,12 @@ class Prefixes:
         self._block_pool, self._start_filler = block_pool, start_filler
         self._held: dict[str, _Prefix] = {}
         self._readings: dict[str, _Reading] = {}
-        self.fillers: set[str] = set()
+        self._room = 0
+        self.fillers: dict[str, None] = {}  # in order
         self.policy = SharingPolicy[str](PoolRules(budget=0))
 
-    def open(self, rules: PoolRules, catalogue: Sequence[Sequence[int]]) -> None:
+    def open(self, rules: PoolRules, catalogue: Sequence[Sequence[int]], room: int) -> None:
+        self._room = room
         published = [items_of(tokens) for tokens in catalogue]
         self.policy = SharingPolicy(rules, {item for items in published for item in items})
         for items, tokens in zip(published, catalogue, strict=True):
@@ -59,7 +65,7 @@ class Prefixes:
             self._fill(items[: served.admitted.stop], tokens)
 
     def leave(self, request_id: str) -> None:
-        self.fillers.discard(request_id)
+        self.fillers.pop(request_id, None)
         if reading := self._readings.pop(request_id, None):
             self._release(reading.chain)
 
@@ -67,13 +73,22 @@ class Prefixes:
         """Readers keep their blocks, but nobody finds them again, even if the item comes back."""
         for item in items:
             if item not in self.policy.catalogue:
-                prefix = self._held.pop(item)
-                prefix.retired = True
-                self._release([prefix])
+                self._release([self._held.pop(item)])
+
+    def make_room(self) -> None:
+        for filler in self.fillers:
+            lacking = [prefix for prefix in self._readings[filler].chain if not prefix.has_room]
+            if len(lacking) > self._room:
+                return
+            self._room -= len(lacking)
+            for prefix in lacking:
+                prefix.has_room = True
 
     def is_ready(self, request_id: str) -> bool:
-        reading = self._readings.get(request_id)
-        return not reading or all(prefix.blocks for prefix in reading.chain[: reading.needs])
+        if not (reading := self._readings.get(request_id)):
+            return True
+        filled = all(prefix.blocks for prefix in reading.chain[: reading.needs])
+        return filled and reading.chain[-1].has_room
 
     def blocks(self, request_id: str) -> list[Any]:
         reading = self._readings.get(request_id)
@@ -88,18 +103,11 @@ class Prefixes:
                 self._block_pool.touch(prefix.blocks)
         return any(not p.blocks and p.holders > 1 for p in chain[self._readings[filler].needs :])
 
-    def let_go_of_retired(self) -> None:
-        """For when nothing runs, and what waiting requests hold leaves none of them room."""
-        for reading in self._readings.values():
-            kept = next((i for i, p in enumerate(reading.chain) if p.retired), len(reading.chain))
-            self._release(reading.chain[kept:])
-            del reading.chain[kept:]
-
     def _fill(self, items: Sequence[str], tokens: Sequence[int]) -> None:
         if new := [item for item in items if item not in self._held]:
             self._held |= {item: _Prefix() for item in new}
             filler = self._start_filler(tokens[: len(items) * ITEM_TOKENS])
-            self.fillers.add(filler)
+            self.fillers[filler] = None
             self._read(filler, items, len(items) - len(new))
 
     def _read(self, request_id: str, items: Sequence[str], needs: int) -> None:
@@ -112,4 +120,5 @@ class Prefixes:
         for prefix in chain:
             prefix.holders -= 1
             if not prefix.holders:
+                self._room += prefix.has_room
                 self._block_pool.free_blocks(prefix.blocks)
