@@ -60,6 +60,7 @@ def _draw(axes: "Axes", curve: Curve) -> None:
     axes.vlines(probes, lower, upper, lw=3, alpha=0.35, label=bounds)
     axes.axhline(curve.q, color="black", ls="--", lw=0.8, label=f"q = {curve.q:g}")
     axes.set_xscale("log")
+    axes.set_xlim(0.6, max(10, probes[-1]) / 0.6)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_yscale("symlog", linthresh=LINEAR_BELOW)
     axes.set_yticks((0, 0.02, 0.05, 0.2, 0.5, 1), ("0", "0.02", "0.05", "0.2", "0.5", "1"))

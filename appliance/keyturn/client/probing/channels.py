@@ -32,7 +32,7 @@ class Neighbour:
                     break
             else:
                 raise KeyturnError("the neighbour's stream ended too soon to measure")
-            sending.result()
+        sending.result()  # only now, since it may have been queued behind the stream
         gaps = [later - earlier for earlier, later in pairwise(times)]
         return {"batch": max(gaps), "decode-rate": sum(gaps) / len(gaps)}
 

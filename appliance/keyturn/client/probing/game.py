@@ -106,7 +106,7 @@ class Game:
             self._watch.ask(planter, prompt)
         if target:
             self._watch.ask(target, prompt)
-        self._watch.wait(self.times.miss)  # for the appliance to compute what it has admitted
+            self._watch.wait(self.times.miss)  # for the appliance to compute what it admits
         return [self._watch.ask(prober, prompt) for prober in self._probers]
 
     def _in_one_partition(self, sent: bool) -> list[Answer]:
