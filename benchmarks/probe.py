@@ -17,8 +17,8 @@ from benchmarks.timing import report
 from tests.support.appliance import KEYTURN, Appliance
 from tests.support.models import tiny_model
 
-# Wide enough that a miss takes several times as long as a hit.
-SHAPE = {"hidden_size": 256, "intermediate_size": 2048, "num_key_value_heads": 4}
+# Wide enough that a miss stands well clear of a hit.
+SHAPE = {"hidden_size": 256, "intermediate_size": 6144, "num_key_value_heads": 4}
 # A cache that the occupancy channel can fill and, as on a GPU, more than a tenant may park.
 ENGINE = {"max_context": 1024, "cache_mib": 16}
 PARKING = {"tenant_mib": 4}
