@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -135,7 +136,21 @@ def test_closing_in_mid_copy_leaves_no_thread_waiting(on_disk):
     eventually(fetch.running)
     on_disk.close()
     freed.set()
-    fetch.result(10)
+    eventually(fetch.done)
+
+
+def test_a_fetchs_memory_is_used_again_only_when_nothing_holds_it(on_disk):
+    def fetch(tenant):
+        on_disk.put(tenant, "ppp")
+        pieces = on_disk.find(hashes_of(tenant, "ppp"), 0)
+        return on_disk.fetch(pieces, lambda blocks: torch.from_numpy(blocks)[1:]).result()
+
+    held, other = fetch("a"), fetch("b")
+    assert np.array_equal(held, content(hashes_of("a", "ppp")[1:]))
+    address = other.data_ptr()
+    del other
+    eventually(lambda: on_disk._reader._spare)
+    assert fetch("c").data_ptr() == address
 
 
 def test_a_context_over_the_tenants_budget_keeps_its_start(on_disk):

@@ -76,6 +76,8 @@ class Scheduler(AsyncScheduler):
             blocks = self.kv_cache_manager.get_blocks(filler).blocks[0][:computed]
             if not self.prefixes.adopt(filler, blocks):
                 self.finish_requests(filler, RequestStatus.FINISHED_ABORTED)
+        if not (self.running or step.num_scheduled_tokens):
+            self.connector.rest()
         return step
 
     def _start_filler(self, tokens: Sequence[int]) -> str:

@@ -6,7 +6,7 @@ and only those count as hits. So no load can fail. Scheduler and worker share a 
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,6 +25,8 @@ from keyturn.engine.parking.revivals import Revivals
 from keyturn.engine.parking.store import Store
 from keyturn.engine.ticket import SHARED, Ticket
 from keyturn.settings import ParkingSettings
+
+REST_SECONDS = 0.005  # a new request may wait this long
 
 
 @dataclass
@@ -110,6 +112,11 @@ class Connector(KVConnectorBase_V1):
         return bool(self._copying)
 
     has_pending_push_work = has_pending_block_frees
+
+    def rest(self) -> None:
+        """For when nothing runs: asking again at once would slow the threads that it waits for."""
+        moving: list[Future[Any]] = [copied for copied, _ in self._copying[:1]]
+        wait(moving + self._revivals.under_way(), REST_SECONDS, FIRST_COMPLETED)
 
     def shutdown(self) -> None:
         if self.role == KVConnectorRole.SCHEDULER:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from keyturn.engine.parking.reader import STAGING_BYTES, blocks_in
 from keyturn.engine.parking.runs import Blocks
-from keyturn.engine.parking.store import Store, blocks_in
+from keyturn.engine.parking.store import Store
 
-STAGING_BYTES = 256 << 20  # of device memory beside the cache, or else one request's blocks
 FETCH_SECONDS = 10  # a disk that takes longer is a miss
 
 
@@ -51,6 +51,9 @@ class Revivals:
     def end(self, name: str) -> None:
         if fetch := self._fetches.pop(name, None):
             fetch.staged.cancel()
+
+    def under_way(self) -> list[Future[Tensor]]:
+        return [fetch.staged for fetch in self._fetches.values() if not fetch.staged.done()]
 
     def next_step(self) -> None:
         self._crowded = False

@@ -9,11 +9,9 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import NamedTuple, TypeVar
-
-import numpy as np
 
 from keyturn.engine.parking.files import NAME_BYTES, Files
+from keyturn.engine.parking.reader import Piece, Reader, Result
 from keyturn.engine.parking.runs import Blocks, Index, Run, digests_of
 from keyturn.runtime import delete_parked
 from keyturn.settings import ParkingSettings
@@ -22,13 +20,7 @@ from keyturn_policies.ledger import Ledger
 RUN_BYTES = 8 << 20  # a hit on part of a file reads all of it
 BACKLOG_BYTES = 256 << 20  # with more than this waiting for the disk, nothing new is parked
 
-Result = TypeVar("Result")
 log = logging.getLogger("keyturn")
-
-
-class Piece(NamedTuple):
-    run: Run
-    rows: slice
 
 
 class Store:
@@ -45,7 +37,7 @@ class Store:
         )
 
         self._copier, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._disk_readers, self._ram_readers = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
+        self._reader = Reader(block_bytes, files)
         self._copied: Future[None] = self._copier.submit(lambda: None)
         self._spilled = self._written = 0  # each is changed by one thread
         self._disk_works = True
@@ -99,27 +91,11 @@ class Store:
             if run is None or run.lost or (run.file and not on_disk):
                 break
             shift = run.stored - len(run) - places.start
-            pieces.append(Piece(run, slice(max(start, places.start) + shift, places.stop + shift)))
+            pieces.append(Piece(run, range(max(start, places.start) + shift, places.stop + shift)))
         return pieces
 
     def fetch(self, pieces: Sequence[Piece], then: Callable[[Blocks], Result]) -> Future[Result]:
-        """Gives `then` the blocks in one buffer, up to the first that cannot be read."""
-        copied = self._copied
-
-        def gather() -> Result:
-            blocks, filled = self._empty(blocks_in(pieces)), 0
-            for run, rows in pieces:
-                if run.data is None:
-                    wait([copied])
-                end = filled + rows.stop - rows.start
-                if not self._read(run, rows, blocks[filled:end]):
-                    run.lost = True
-                    break
-                filled = end
-            return then(blocks[:filled])
-
-        on_disk = any(run.file for run, _ in pieces)
-        return (self._disk_readers if on_disk else self._ram_readers).submit(gather)
+        return self._reader.fetch(pieces, self._copied, then)
 
     def expire(self, now: float) -> None:
         self._discard(self.ledger.expire(now))
@@ -133,15 +109,12 @@ class Store:
             thread.submit(lambda: None).result()
 
     def close(self) -> None:
-        for threads in (self._writer, self._disk_readers, self._ram_readers):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._reader.close()
+        self._writer.shutdown(wait=False, cancel_futures=True)
         self._copier.shutdown(wait=False)  # the others may be waiting for its copies
 
     def _size(self, run: Run) -> int:
         return run.stored * self.block_bytes
-
-    def _empty(self, blocks: int) -> Blocks:
-        return np.empty((blocks, self.block_bytes), np.uint8)
 
     def _discard(self, runs: Iterable[Run]) -> None:
         for run in runs:
@@ -179,16 +152,3 @@ class Store:
         finally:
             run.data = None
             self._written += self._size(run)
-
-    def _read(self, run: Run, rows: slice, into: Blocks) -> bool:
-        if (data := run.data) is None:
-            data = into if len(into) == run.stored else self._empty(run.stored)
-            if not (run.file and self.files.read(run.handle, run.file, data.data.cast("B"))):
-                return False
-        if data is not into:
-            into[:] = data[rows]
-        return True
-
-
-def blocks_in(pieces: Iterable[Piece]) -> int:
-    return sum(rows.stop - rows.start for _, rows in pieces)
