@@ -15,10 +15,8 @@ from pathlib import Path
 
 from benchmarks.timing import report
 from tests.support.appliance import KEYTURN, Appliance
-from tests.support.models import tiny_model
+from tests.support.models import WIDE, tiny_model
 
-# Wide enough that a miss stands well clear of a hit.
-SHAPE = {"hidden_size": 256, "intermediate_size": 6144, "num_key_value_heads": 4}
 # A cache that the occupancy channel can fill and, as on a GPU, more than a tenant may park.
 ENGINE = {"max_context": 1024, "cache_mib": 16}
 PARKING = {"tenant_mib": 4}
@@ -50,7 +48,7 @@ def main():
         no_proxy="127.0.0.1",
     )
     with tempfile.TemporaryDirectory() as name:
-        model = tiny_model(Path(name) / "tiny", **SHAPE)
+        model = tiny_model(Path(name) / "tiny", **WIDE)
         with closing(Appliance(Path(name), model)) as appliance:
             appliance.set_table("engine", **ENGINE)
             appliance.set_table("parking", **PARKING)

@@ -1,13 +1,16 @@
 """Parking and sharing as tenants meet them: through the whole appliance, over the real vLLM."""
 
+import json
 import os
+import subprocess
 from contextlib import closing
 from unittest import mock
 
 import pytest
 
 from keyturn.client.probing.crowd import Crowd
-from tests.support.appliance import Appliance, eventually
+from tests.support.appliance import KEYTURN, Appliance, eventually
+from tests.support.models import WIDE, tiny_model
 
 pytestmark = pytest.mark.engine
 
@@ -17,10 +20,11 @@ QUESTION = {"role": "user", "content": "q" * 150}
 
 
 @pytest.fixture(scope="module")
-def real(tmp_path_factory, tiny_llama):
+def real(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharing")
     (folder / "catalogue.toml").write_text(f'[prompts]\nkind = "{PUBLISHED}"')
-    with closing(Appliance(folder, tiny_llama, (), "max_context = 1024\ncache_mib = 2\n")) as made:
+    with closing(Appliance(folder, tiny_model(folder / "wide", **WIDE))) as made:
+        made.set_table("engine", max_context=1024, cache_mib=16)
         made.set_table("sharing", catalogue=str(folder / "catalogue.toml"))
         made.set_table("parking", ram_mib=0)
         yield made.start()
@@ -113,3 +117,13 @@ def test_a_parked_prompt_is_its_tenants_alone_until_its_key_goes(real, join, end
     eventually(lambda: not own <= parked(real))
     real.tenants.run("tenant", "release", ending)
     assert cached(real, token, prompt) == 0
+
+
+def test_by_real_times_sharing_everything_falls_and_the_pool_does_not(real):
+    """So few games, on a busy machine, may not prove that the controls fall. The benchmark does."""
+    sizes = "--games", "16", "--probes", "1", "--channel-games", "0"
+    command = [*KEYTURN, "sharing", "probe", "--url", real.url, "--policy", real.policy, *sizes]
+    done = subprocess.run([*command, "--json"], env=real.home.environment(), capture_output=True)
+    found = json.loads(done.stdout)
+    assert min(found[control]["advantage"] for control in ("share-all", "pool-sponsor")) >= 0.5
+    assert found["pool"]["lower"] <= 0.02 and found["private"]["lower"] == 0

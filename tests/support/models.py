@@ -18,6 +18,8 @@ DEEPSEEK = {  # latent attention, with a dense layer and then a mixture of exper
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
 }
+# Wide enough that a miss takes plainly longer than a hit.
+WIDE = {"hidden_size": 256, "intermediate_size": 6144, "num_key_value_heads": 4}
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"

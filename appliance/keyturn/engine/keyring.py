@@ -21,7 +21,7 @@ class _Tenant:
     generation: int = 0
     erased: bool = False
     signed_time: float = 0
-    lasting_keys: tuple[bytes, bytes] | None = None  # the storage key and the sharing seed
+    lasting_keys: bytes = b""  # the storage key, then the sharing seed
     member: Member = PRIVATE
     working: WorkingKey | None = None
     retired: tuple[WorkingKey, ...] = ()  # until the worker has dropped them
@@ -74,10 +74,10 @@ class Keyring:
             # Nothing is awaited from here on, so a request finds the old state or the new.
             if tenant.working:
                 tenant.retired += (tenant.working,)
-            tenant.lasting_keys, tenant.working = _lasting(keys) if keys else None, working
+            tenant.lasting_keys, tenant.working = _lasting(keys) if keys else b"", working
         if tenant.lasting_keys:
             terms = record.sharing, record.accepted, self._offered
-            tenant.member = Member.of(visit.tenant, tenant.lasting_keys[1], *terms)
+            tenant.member = Member.of(visit.tenant, tenant.lasting_keys[-32:], *terms)
         if proof.record != tenant.record:
             tenant.record, tenant.record_digest = proof.record, record_digest(proof.record)
             tenant.generation, tenant.erased = record.generation, record.erased
@@ -114,5 +114,5 @@ def _check_record(tenant: _Tenant, visit: VerifiedVisit) -> None:
         raise stale_record(tenant.record)
 
 
-def _lasting(keys: TenantKeys) -> tuple[bytes, bytes]:
-    return keys.storage_key, keys.sharing_seed
+def _lasting(keys: TenantKeys) -> bytes:
+    return keys.storage_key + keys.sharing_seed

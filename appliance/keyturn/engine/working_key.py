@@ -52,6 +52,8 @@ class WorkingKey:
         finally:
             task.cancel()  # if the caller was cancelled
             del self._requests[task]
+            if not self._requests:
+                self._requests.clear()  # frees its table, which an idle tenant would keep
         if self._withdrawn:  # whatever the result: vLLM turns a cancellation into a 400
             raise stale_record()
         return task.result()
