@@ -78,8 +78,8 @@ class SharingPolicy(Generic[Item]):
     ) -> Served[Item]:
         """One request, of whose items the first `eligible` may be pooled."""
         retired = self.expire(now)
-        pooled = _leading(items, self._leases) if member.pool else 0
-        hits = max(pooled, _leading(items, self.catalogue) if member.catalogue else 0)
+        pooled = leading_hits(items, self._leases) if member.pool else 0
+        hits = max(pooled, leading_hits(items, self.catalogue) if member.catalogue else 0)
         if member.sponsor is None or self.stopped:
             return Served(hits, retired=retired)
 
@@ -133,7 +133,7 @@ class SharingPolicy(Generic[Item]):
                 del self._support[item]
 
 
-def _leading(items: Sequence[Item], held: Container[Item]) -> int:
+def leading_hits(items: Sequence[Item], held: Container[Item]) -> int:
     for count, item in enumerate(items):
         if item not in held:
             return count

@@ -14,7 +14,7 @@ from keyturn.engine.parking.connector import Connector
 from keyturn.engine.sharing.budget import pool_rules
 from keyturn.engine.sharing.prefixes import ITEM_BLOCKS, Prefixes
 from keyturn.engine.ticket import SHARED, Ticket
-from keyturn.settings import ParkingSettings, SharingSettings
+from keyturn.settings import SharingSettings
 from keyturn_policies.ledger import Ledger
 from keyturn_policies.sharing import ITEM_TOKENS
 
@@ -30,8 +30,7 @@ class Scheduler(AsyncScheduler):
         (_,) = self.kv_cache_config.kv_cache_groups  # a block id stands for all layers
         self.block_pool = self.kv_cache_manager.block_pool
         self.prefixes = Prefixes(self.block_pool, self._start_filler)
-        parking = ParkingSettings.model_validate(self.vllm_config.additional_config["parking"])
-        self._freed = Ledger[int](seconds=parking.keep_hours * 3600)
+        self._freed = Ledger[int](seconds=self.connector.store.ledger.seconds)
         schedulers[self.vllm_config.kv_transfer_config.engine_id] = self
 
     def open_sharing(self, catalogue: Sequence[Sequence[int]]) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from math import ceil, inf
 from operator import add
 from typing import Literal
@@ -10,7 +9,15 @@ from typing import Literal
 from keyturn_attestation.claims import Sharing
 from keyturn_policies.bill.trace import Trace
 from keyturn_policies.ledger import Ledger
-from keyturn_policies.sharing import DEFAULT_Q, WEEK, Level, Member, PoolRules, SharingPolicy
+from keyturn_policies.sharing import (
+    DEFAULT_Q,
+    WEEK,
+    Level,
+    Member,
+    PoolRules,
+    SharingPolicy,
+    leading_hits,
+)
 
 CENSUSES = 100
 
@@ -98,6 +105,6 @@ def _member(tenant: str, terms: Terms) -> Member:
 
 def _revive_and_park(parked: Ledger[int], owner: int, keys: Sequence[int], now: float) -> int:
     parked.expire(now)
-    revived = len(list(takewhile(parked.__contains__, keys)))
+    revived = leading_hits(keys, parked)
     parked.keep(owner, keys, now)
     return revived
