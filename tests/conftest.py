@@ -63,6 +63,13 @@ def appliance(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def served(tmp_path_factory, tiny_llama):
+    """The same over the real vLLM, with the tiny model. Each test onboards tenants of its own."""
+    with closing(Appliance(tmp_path_factory.mktemp("served"), tiny_llama)) as made:
+        yield made.start()
+
+
+@pytest.fixture(scope="session")
 def token(appliance):
     return appliance.onboard("regular")
 

@@ -1,6 +1,7 @@
 """Errors that a person can act on. None of them carries a prompt, a token or a key."""
 
 import json
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -44,9 +45,11 @@ class ApiError(KeyturnError):
         message: str,
         param: str | None = None,
         record: str | None = None,
+        headers: Mapping[str, str] = {},
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.param, self.record = status, code, param, record
+        self.headers = headers
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -82,6 +85,11 @@ def key_withdrawn() -> ApiError:
     return ApiError(
         503, "key_not_released", "This tenant's key was rotated or erased during the request."
     )
+
+
+def model_not_found(served: str) -> ApiError:
+    message = f"No such model. This appliance serves `{served}`, and this tenant's adapters."
+    return ApiError(404, "model_not_found", message, "model")
 
 
 def stale_record(newer: str | None = None) -> ApiError:

@@ -42,6 +42,11 @@ class Runtime:
         return self.folder / "parked"
 
     @property
+    def adapters(self) -> Path:
+        """A link to the folder of adapters: `TENANT_ID/FILE`, each encrypted and never changed."""
+        return self.folder / "adapters"
+
+    @property
     def attester(self) -> Path:
         return self.folder / "attester.sock"
 
@@ -106,7 +111,9 @@ class UnixConnection(http.client.HTTPConnection):
 def passed_on(error: dict[str, Any], status: int) -> ApiError:
     """An inner error, as far as a tenant may see it. keyturn's codes are words, vLLM's numbers."""
     if isinstance(error["code"], str):
-        return ApiError(status, error["code"], error["message"], record=error.get("record"))
+        return ApiError(
+            status, error["code"], error["message"], error.get("param"), error.get("record")
+        )
     if error["code"] < 500:
         return ApiError(400, "invalid_request", error["message"], error["param"])
     return engine_unavailable()  # its text may quote another tenant's request

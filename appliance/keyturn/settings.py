@@ -24,6 +24,7 @@ class EngineSettings(Document):
     max_sequences: int = Field(default=32, ge=1, le=1024)
     max_batch_tokens: int = Field(default=1024, ge=16, le=1 << 20)
     cache_mib: int = Field(default=1024, ge=1)
+    burst_sequences: int | None = Field(default=None, ge=0)  # default: by device
 
     @model_validator(mode="after")
     def _check_dtype(self) -> Self:
@@ -53,11 +54,19 @@ class SharingSettings(Document):
     sponsor_tokens: int = Field(default=4096, ge=ITEM_TOKENS, le=1 << 20)
 
 
+class AdapterSettings(Document):
+    slots: int = Field(default=8, ge=0, le=256)  # on the device; 0 serves no adapters
+    max_rank: Literal[8, 16, 32, 64, 128, 256] = 32
+    max_mib: int = Field(default=512, ge=1, le=4096)  # of one adapter's file
+    ram_mib: int = Field(default=2048, ge=1)  # for those that wait for a slot
+
+
 class Settings(Document):
     version: Literal[1] = 1
     model: str = Field(min_length=1)
     revision: str | None = None
     name: str | None = Field(default=None, min_length=1)
+    aliases: list[Annotated[str, Field(min_length=1)]] = []
     operator: Operator
     host: Annotated[str, AfterValidator(lambda text: str(ip_address(text.strip())))] = "0.0.0.0"
     port: int = Field(default=8443, ge=0, le=65535)
@@ -66,6 +75,7 @@ class Settings(Document):
     engine: EngineSettings = EngineSettings()
     parking: ParkingSettings = ParkingSettings()
     sharing: SharingSettings = SharingSettings()
+    adapters: AdapterSettings = AdapterSettings()
     collateral: CollateralSettings = CollateralSettings()
 
     def relative_to(self, origin: Path) -> Self:
@@ -85,6 +95,10 @@ class Settings(Document):
     @property
     def model_name(self) -> str:
         return self.name or (Path(self.model).name if is_path(self.model) else self.model)
+
+    @property
+    def model_names(self) -> list[str]:
+        return list(dict.fromkeys([self.model_name, *self.aliases]))
 
 
 def is_path(model: str) -> bool:
@@ -122,6 +136,13 @@ port = {defaults.port}
 # pool_mib = 256  # default: up to a quarter of the cache
 # sponsor_tokens = {defaults.sharing.sponsor_tokens}
 
+# Tenants' LoRA adapters.
+[adapters]
+# slots = {defaults.adapters.slots}  # how many run at once; 0 serves none
+# max_rank = {defaults.adapters.max_rank}
+# max_mib = {defaults.adapters.max_mib}
+# ram_mib = {defaults.adapters.ram_mib}
+
 [engine]
 # device = "{defaults.engine.device}"  # or "cuda"
 # dtype = "{defaults.engine.dtype}"  # or "bfloat16" or "float16", as a GPU needs
@@ -130,6 +151,7 @@ port = {defaults.port}
 # max_sequences = {defaults.engine.max_sequences}
 # max_batch_tokens = {defaults.engine.max_batch_tokens}
 # cache_mib = {defaults.engine.cache_mib}
+# burst_sequences = 64  # what bursts may add to a step that others share; default: by device
 
 # [collateral]
 # folder = "vendors"  # instead of asking AMD, Intel and NVIDIA

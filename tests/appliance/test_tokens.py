@@ -188,7 +188,7 @@ def test_an_overtaken_answer_does_not_undo_a_revocation(registered):
         standing = Standing(record=held.record, released=True, signed_time=0, as_of=as_of)
         access.learn(tenant.tenant_id, standing)
     with pytest.raises(ApiError, match="revoked"):
-        access.check_not_revoked(token)
+        access.recheck(token)
 
 
 def test_the_gateway_keeps_little_of_an_idle_tenant(registered):

@@ -19,13 +19,15 @@ def test_an_item_stands_for_all_before_it():
 
 
 def test_a_template_that_moves_the_system_text_offers_no_users_text():
-    async def render(messages):  # as some of Mistral's: before the last user's message
+    async def render(chat):  # as some of Mistral's: before the last user's message
+        messages = chat["messages"]
         system, *turns, last = (message["content"] for message in messages)
         return list("".join([*turns, system, last]).encode())
 
     def eligible(*turns):
         messages = [SYSTEM, *({"role": "user", "content": turn * 300} for turn in turns)]
-        real, offered = asyncio.run(render(messages)), asyncio.run(preamble(messages, render))
+        chat = {"messages": messages}
+        real, offered = asyncio.run(render(chat)), asyncio.run(preamble(chat, render))
         return common_length(items_of(real), items_of(offered))
 
     assert (eligible("a"), eligible("a", "b")) == (2, 0)

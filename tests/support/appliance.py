@@ -199,6 +199,11 @@ class Appliance:
         self.run_onboard(name, self.invite(name), *options)
         return self.tenants.token(name)
 
+    def operator(self, *arguments, **options):
+        """An order's JSON answer."""
+        place = "--url", self.url, "--policy", self.policy
+        return self.home.json("operator", *arguments, *place, **options)
+
     def openai(self, token):
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=token, http_client=self.http, max_retries=0

@@ -7,6 +7,7 @@ from typing import cast
 import typer
 
 from keyturn.cli import (
+    adapter,
     audit,
     doctor,
     evidence,
@@ -16,6 +17,7 @@ from keyturn.cli import (
     serve,
     sharing,
     tenant,
+    usage,
     verify,
 )
 from keyturn.cli.common import group, show_error
@@ -27,6 +29,8 @@ app.command()(doctor.doctor)
 app.command()(doctor.collateral)
 app.command()(verify.verify)
 app.command()(proxy.proxy)
+usage.attach(operator.app, tenant.app)
+tenant.app.add_typer(adapter.app, name="adapter")
 app.add_typer(operator.app, name="operator")
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(policy.app, name="policy")

@@ -57,7 +57,7 @@ def onboard(
     """Make a key file, verify, register and release. Safe to run again."""
     from keyturn.client.levels import typed_choice
 
-    tenant, choice = _tenant(name, url, policy), typed_choice(sharing, q)
+    tenant, choice = tenant_named(name, url, policy), typed_choice(sharing, q)
     with progress("Verifying, registering and releasing"):
         receipt = tenant.onboard(invite, choice)
     text = (
@@ -79,11 +79,11 @@ def sharing(
     """Show or change which caches this tenant shares."""
     from keyturn.client.levels import typed_choice
 
-    tenant, choice = _tenant(name, url, policy), typed_choice(level, q)
+    tenant, choice = tenant_named(name, url, policy), typed_choice(level, q)
     if choice:
         with progress("Choosing"):
             tenant.choose(choice)
-    with _sending("level") if choice else progress("Verifying"):
+    with sending("level") if choice else progress("Verifying"):
         receipt = tenant.visit()
     if level not in (None, held := tenant.terms.record.sharing):
         raise KeyturnError(f"another copy of the key file has just chosen {held}, which stands")
@@ -95,7 +95,7 @@ def catalogue(
     name: Name, url: OtherUrl = None, policy: OtherPolicy = None, as_json: Json = False
 ) -> None:
     """Show the operator's published system prompts. --json gives their exact text."""
-    tenant = _tenant(name, url, policy)
+    tenant = tenant_named(name, url, policy)
     with progress("Verifying"):
         published = tenant.catalogue()
     lines = [tenant.terms.about_catalogue(name)]
@@ -123,7 +123,7 @@ def release(
     name: Name, url: OtherUrl = None, policy: OtherPolicy = None, as_json: Json = False
 ) -> None:
     """Verify the appliance, and release the key to it again. Also ends an erasure."""
-    tenant = _tenant(name, url, policy)
+    tenant = tenant_named(name, url, policy)
     with progress("Verifying and releasing"):
         receipt = tenant.start()
     show(_standing(tenant, receipt), as_json, f"Released {name}'s key.")
@@ -144,14 +144,14 @@ def revoke(
 
     if (token is not None) + (user is not None) + everything != 1:
         raise InputError("name exactly one of a token or its id, --user USER and --all")
-    tenant = _tenant(name, url, policy)
+    tenant = tenant_named(name, url, policy)
     if token is not None:
         tokens.revoke_token(tenant.store, token)
     elif user is not None:
         tokens.revoke_user(tenant.store, user)
     else:
         tokens.revoke_all(tenant.store)
-    with _sending("revocation"):
+    with sending("revocation"):
         receipt = tenant.visit()
     show(_standing(tenant, receipt), as_json, "Revoked.")
 
@@ -164,9 +164,9 @@ def rotate(
     from keyturn.client.keyfile import KeyFile
     from keyturn.client.tenant import released
 
-    tenant = _tenant(name, url, policy)
+    tenant = tenant_named(name, url, policy)
     tenant.store.update(KeyFile.rotated)
-    with _sending("rotation"):
+    with sending("rotation"):
         receipt = tenant.release()
     text = f"Rotated {name}'s cache key. Its cache starts empty."
     show(_standing(tenant, released(receipt)), as_json, text)
@@ -179,9 +179,9 @@ def erase(
     """Drop the key and all cached data. Requests fail until the next release."""
     from keyturn.client.keyfile import KeyFile
 
-    tenant = _tenant(name, url, policy)
+    tenant = tenant_named(name, url, policy)
     tenant.store.update(KeyFile.erased)
-    with _sending("erasure"):
+    with sending("erasure"):
         receipt = tenant.visit()
     text = f"Erased {name}'s key and cache. `keyturn tenant release {name}` starts afresh."
     show(_standing(tenant, receipt), as_json, text)
@@ -192,7 +192,7 @@ def status(
     name: Name, url: OtherUrl = None, policy: OtherPolicy = None, as_json: Json = False
 ) -> None:
     """Verify the appliance, and show how this tenant stands with it."""
-    tenant = _tenant(name, url, policy)
+    tenant = tenant_named(name, url, policy)
     with progress("Verifying"):
         standing = _standing(tenant, tenant.visit())
     words = standing | {key: "yes" if standing[key] else "no" for key in ("released", "erased")}
@@ -214,10 +214,10 @@ def agent(
     from keyturn.client import agent
 
     logs.start("agent")
-    agent.run([_tenant(name, url, policy) for name in dict.fromkeys(names)], keep_evidence)
+    agent.run([tenant_named(name, url, policy) for name in dict.fromkeys(names)], keep_evidence)
 
 
-def _tenant(name: str, url: str | None, policy: Path | None) -> "Tenant":
+def tenant_named(name: str, url: str | None, policy: Path | None) -> "Tenant":
     from keyturn.client.http import appliance_url
     from keyturn.client.tenant import Tenant
     from keyturn.files import expand
@@ -230,7 +230,7 @@ def _tenant(name: str, url: str | None, policy: Path | None) -> "Tenant":
 
 
 @contextmanager
-def _sending(change: str) -> Iterator[None]:
+def sending(change: str) -> Iterator[None]:
     """Around the visit that brings the appliance a change which the key file has already."""
     try:
         with progress("Telling the appliance"):

@@ -1,5 +1,7 @@
 """Short calls to an appliance, which reach the TLS key that its evidence names and no other."""
 
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import httpx2
@@ -26,21 +28,32 @@ class Line:
         body: BaseModel | None = None,
         token: str | None = None,
     ) -> Answer:
-        # Thousands of idle agents must not each hold one of the gateway's connections.
-        headers = {"content-type": "application/json", "connection": "close"}
-        with reaching(self.url):
-            response = self._client.request(
-                "POST" if body else "GET",
-                self.url + route,
-                content=body.model_dump_json() if body else None,
-                headers=headers | ({"authorization": f"Bearer {token}"} if token else {}),
-            )
-        if response.status_code != 200:
-            raise api_error(response.status_code, response.content)
+        content = body.model_dump_json().encode() if body else None
+        with self.open("POST" if body else "GET", route, content, token) as response:
+            response.read()
         try:
             return answer.model_validate_json(response.content, extra="ignore")
         except ValidationError as error:
             raise KeyturnError(f"cannot read the appliance's answer: {explain(error)}") from None
+
+    @contextmanager
+    def open(
+        self,
+        method: str,
+        route: str,
+        content: bytes | Iterable[bytes] | None = None,
+        token: str | None = None,
+        headers: Mapping[str, str] = {},
+    ) -> Iterator[httpx2.Response]:
+        """A successful response, not yet read."""
+        # Thousands of idle agents must not each hold one of the gateway's connections.
+        sent = {"content-type": "application/json", "connection": "close", **headers}
+        sent |= {"authorization": f"Bearer {token}"} if token else {}
+        request = self._client.stream(method, self.url + route, content=content, headers=sent)
+        with reaching(self.url), request as response:
+            if response.status_code != 200:
+                raise api_error(response.status_code, response.read())
+            yield response
 
     def close(self) -> None:
         self._client.close()

@@ -64,10 +64,15 @@ class Tenant:
             offered = self.terms.offered
         self.store.update(lambda k: k.with_record(choice.applied(k.current_record, offered)))
 
-    def catalogue(self) -> Catalogue:
+    def as_owner(self) -> tuple[Line, str]:
+        """A line to the appliance, and a token for the routes that applications may not call."""
         self.visit()  # after a restart, tokens count only once the engine has the record
-        key_file, line = self.store.read(), self._connect(afresh=False)
-        token = tokens.issue(key_file, None, OWN_TOKEN_SECONDS).sign(key_file.identity)
+        key_file = self.store.read()
+        token = tokens.issue(key_file, None, OWN_TOKEN_SECONDS).model_copy(update={"owner": True})
+        return self._connect(afresh=False), token.sign(key_file.identity)
+
+    def catalogue(self) -> Catalogue:
+        line, token = self.as_owner()
         catalogue = line.ask("/v1/catalogue", Catalogue, token=token)
         if catalogue.digest != line.attested.statement.sharing.catalogue:
             raise KeyturnError("the appliance sent another catalogue than its statement names")

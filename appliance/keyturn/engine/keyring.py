@@ -46,10 +46,17 @@ class Keyring:
         async with self._visiting.setdefault(visit.tenant, asyncio.Lock()):
             _check_record(tenant, visit)
             await self._take(tenant, visit, self._open_keys(tenant, visit))
-            while tenant.retired:
-                await tenant.retired[-1].withdraw()
-                tenant.retired = tenant.retired[:-1]
+            await _withdraw_retired(tenant)
             return self.standing(visit.tenant)
+
+    async def evict(self, tenant_id: str) -> None:
+        """Drop a tenant's keys and cache. Its record stays, so that none older can follow."""
+        if tenant := self._tenants.get(tenant_id):
+            async with self._visiting.setdefault(tenant_id, asyncio.Lock()):
+                if tenant.working:
+                    tenant.retired += (tenant.working,)
+                tenant.lasting_keys, tenant.working = b"", None
+                await _withdraw_retired(tenant)
 
     def _open_keys(self, tenant: _Tenant, visit: VerifiedVisit) -> TenantKeys | None:
         proof, record = visit.proof, visit.record
@@ -106,6 +113,12 @@ class Keyring:
         if checked != tenant.record_digest:
             raise stale_record(tenant.record)
         return tenant.working, tenant.member
+
+
+async def _withdraw_retired(tenant: _Tenant) -> None:
+    while tenant.retired:
+        await tenant.retired[-1].withdraw()
+        tenant.retired = tenant.retired[:-1]
 
 
 def _check_record(tenant: _Tenant, visit: VerifiedVisit) -> None:

@@ -69,6 +69,7 @@ def engine_options(
         "additional_config": {
             "cache_mode": mode,
             "cache_dtype": settings.cache_dtype,
+            "burst_sequences": settings.burst_sequences,
             "parking": parking.model_dump(mode="json"),
             "sharing": sharing.model_dump(mode="json"),
         },
@@ -111,17 +112,20 @@ def serve(runtime: Runtime) -> None:
     from vllm.logger import configure_logging_from_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    from keyturn.engine.adapters import serving as adapters
+
     arguments = make_arg_parser(FlexibleArgumentParser()).parse_args([])
     parking = settings.parking.model_copy(update={"folder": runtime.parked})
     caches = settings.cache_mode, parking, settings.sharing
     options = engine_options(runtime.model, settings.engine, *caches) | {
         "uds": str(runtime.engine),
-        "served_model_name": [settings.model_name],
+        "served_model_name": settings.model_names,
         "enable_prompt_tokens_details": True,
         "disable_fastapi_docs": True,
         "disable_uvicorn_access_log": True,
         "uvicorn_log_level": "error",
     }
+    options |= adapters.engine_options(settings.adapters)
     assert options.keys() <= vars(arguments).keys(), "this vLLM lacks an option"
     vars(arguments).update(options, keyturn_runtime=runtime)
     cli_env_setup()

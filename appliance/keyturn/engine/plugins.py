@@ -14,10 +14,11 @@ from fastapi import FastAPI
 from starlette.datastructures import State
 
 from keyturn import logs
-from keyturn.engine import routes
+from keyturn.engine import counting, routes
+from keyturn.engine.adapters import serving as adapters
 from keyturn.engine.core_client import CoreClient
 from keyturn.engine.keyring import Keyring
-from keyturn.engine.sharing.items import Message, published
+from keyturn.engine.sharing.items import Chat, published
 from keyturn.engine.sharing.switch import Switch
 from keyturn.files import home
 
@@ -61,6 +62,7 @@ class Routes:
                 "/v1/completions": (text.CompletionRequest, create_text),
             },
         )
+        adapters.attach(app)
 
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
         await engine_client.collective_rpc("withhold_logs")
@@ -69,6 +71,8 @@ class Routes:
         state.is_healthy = lambda: not engine_client.errored
         state.keyring = Keyring(self._core, runtime.sharing())
         state.switch = Switch(self._core.set_pooling, home() / "pooling-stopped")
+        counting.start(state)
+        await adapters.start(engine_client, state, runtime)
         await self._core.open_sharing(await published(runtime.catalogue(), state.render))
         await self._core.set_pooling(state.switch.pooling)
 
@@ -77,12 +81,12 @@ class Routes:
         self._expiring = asyncio.create_task(self._core.keep_expiring())
 
 
-async def _render(state: State, messages: list[Message]) -> Sequence[int]:
+async def _render(state: State, chat: Chat) -> Sequence[int]:
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
     # Whatever is wrong with a request's messages, its own rendering will say.
     with suppress(Exception):
-        request = ChatCompletionRequest(messages=deepcopy(messages), max_completion_tokens=1)
+        request = ChatCompletionRequest(**deepcopy(chat), max_completion_tokens=1)
         _, (prompt,) = await state.openai_serving_chat.render_chat_request(request)
         return list(prompt["prompt_token_ids"])
     return []

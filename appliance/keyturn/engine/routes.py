@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,14 +15,17 @@ from keyturn.engine.sharing.items import items_of, preamble
 from keyturn.engine.ticket import Ticket
 from keyturn.engine.working_key import WorkingKey
 from keyturn.errors import ApiError, engine_unavailable, explain
-from keyturn.protocol.visit import RECORD_HEADER, TENANT_HEADER, USER_HEADER, Visit
+from keyturn.protocol.visit import PLAN_HEADER, RECORD_HEADER, TENANT_HEADER, USER_HEADER, Visit
+from keyturn_policies.plans import Plan
 from keyturn_policies.sharing import PRIVATE, Member
 
 Generate = Callable[[Any, Request], Awaitable[Response]]
 
+_plan = lru_cache(256)(Plan.model_validate_json)
+
 
 def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generate]]) -> None:
-    """`app.state` must get a `keyring`, a `switch`, and the functions `render` and `is_healthy`."""
+    """`app.state` needs a `keyring`, `switch` and `adapters`, and `render` and `is_healthy`."""
 
     def keyring() -> Keyring:
         if not app.state.is_healthy():
@@ -52,28 +56,36 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
             await app.state.switch.turn((await request.json())["pooling"])
         return JSONResponse({"pooling": app.state.switch.pooling})
 
-    async def generate(request: Request) -> Response:
+    async def generate(request: Request) -> Any:
         schema, handler = generators[request.url.path]
         asked, request_id = await request.json(), secrets.token_hex(16)
         key, member = admit(request)
+        tenant, plan = request.headers[TENANT_HEADER], _plan(request.headers[PLAN_HEADER])
         salts = [asked.pop(name, None) for name in ("cache_salt", "prompt_cache_key")]
-        if salts != [None, None]:  # a partition within the caller's own, and nothing else
-            member = PRIVATE
 
-        async def run() -> Response:
+        async def run(adapter: str | None) -> Response:
+            # A salt is a partition within the caller's own, and an adapter changes every block.
+            shares = member if salts == [None, None] and adapter is None else PRIVATE
             # Not for sponsors alone, since the time that it takes would show the coin.
-            messages = asked.get("messages", []) if member.pool else []
-            ticket = Ticket(
-                key.handle, member, items_of(await preamble(messages, app.state.render))
-            )
-            fields = ticket.fields(request.headers[USER_HEADER], *salts)
+            eligible = items_of(await preamble(asked, app.state.render)) if shares.pool else []
+            ticket = Ticket(key.handle, shares, eligible, plan.weight, plan.parked_mib)
+            fields = ticket.fields(request.headers[USER_HEADER], *salts, adapter)
             try:
                 body = schema.model_validate(asked | fields | {"request_id": request_id})
             except ValidationError as error:
                 raise ApiError(400, "invalid_request", explain(error)) from None
             return await handler(body, request)
 
-        return await answer(request, request_id, key, run)
+        async def respond(*connection: Any) -> None:
+            async with app.state.adapters.using(tenant, asked["model"]) as adapter:
+                response = await answer(request, request_id, key, partial(run, adapter))
+                await response(*connection)
+
+        return respond
+
+    async def evict(request: Request) -> Response:
+        await keyring().evict(request.path_params["tenant"])
+        return Response()
 
     async def refuse(request: Request, error: Exception) -> Response:
         assert isinstance(error, ApiError)
@@ -82,6 +94,7 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
     app.add_route("/release-key", release_key)
     app.add_route("/visit", visit, ["POST"])
     app.add_route("/standing/{tenant}", standing)
+    app.add_route("/evict/{tenant}", evict, ["POST"])
     app.add_route("/admission", admission)
     app.add_route("/pooling", pooling, ["GET", "POST"])
     for path in generators:

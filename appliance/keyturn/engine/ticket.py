@@ -16,6 +16,8 @@ class Ticket:
     handle: str  # names the request's key, and is no secret
     member: Member = PRIVATE
     eligible: Sequence[str] = ()  # the items with which its prompt may begin in the pool
+    weight: float = 1
+    parked_mib: int | None = None
 
     def fields(self, *partition: str | None) -> dict[str, Any]:
         """For vLLM's request. Its own blocks hit only under the same handle and partition."""
@@ -29,6 +31,8 @@ class Ticket:
             "keyturn_pool": int(self.member.pool),
             "keyturn_sponsor": self.member.sponsor or "",
             "keyturn_eligible": list(self.eligible),
+            "keyturn_weight": self.weight,
+            "keyturn_parked_mib": -1 if self.parked_mib is None else self.parked_mib,
         }
 
     @classmethod
@@ -37,4 +41,6 @@ class Ticket:
             return cls("")
         reads = bool(arguments["keyturn_catalogue"]), bool(arguments["keyturn_pool"])
         member = Member(*reads, arguments["keyturn_sponsor"] or None)
-        return cls(arguments["keyturn_key"], member, arguments["keyturn_eligible"])
+        parked_mib = arguments["keyturn_parked_mib"]  # vLLM takes no null here
+        plan = arguments["keyturn_weight"], None if parked_mib < 0 else parked_mib
+        return cls(arguments["keyturn_key"], member, arguments["keyturn_eligible"], *plan)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from keyturn.errors import ApiError
-from keyturn.gateway.state import State
+from keyturn.gateway.state import Account, State
 from keyturn.protocol.record import Record, Revocations, record_digest
 from keyturn.protocol.signing import BadSignature
 from keyturn.protocol.tokens import Token
-from keyturn.protocol.visit import RECORD_HEADER, TENANT_HEADER, USER_HEADER, Standing
+from keyturn.protocol.visit import PLAN_HEADER, RECORD_HEADER, TENANT_HEADER, USER_HEADER, Standing
+from keyturn_policies.plans import Plan
 
 _NO_REVOCATIONS = Revocations()
 
@@ -64,14 +65,24 @@ class Access:
         known = self._known.get(token.iss) or self.refresh(token.iss)
         if token.exp <= known.signed_time:  # the host owns the clock, and may have turned it back
             raise _refusal("The token has expired.")
-        self.check_not_revoked(token)
+        self.recheck(token)
         return {
+            PLAN_HEADER: self.plan(token).model_dump_json(exclude_defaults=True),
             TENANT_HEADER: token.iss,
             USER_HEADER: token.uid or "",
             RECORD_HEADER: known.record_digest.hex(),
         }
 
-    def check_not_revoked(self, token: Token) -> None:
+    def account(self, token: Token) -> Account:
+        account = self._state.account(token.iss)
+        assert account
+        return account
+
+    def plan(self, token: Token) -> Plan:
+        return self._state.plan(self.account(token).plan)
+
+    def recheck(self, token: Token) -> None:
+        """Cheap enough for each event of a stream."""
         if self._known[token.iss].revocations.revokes(token):
             raise _refusal("The token has been revoked.")
 

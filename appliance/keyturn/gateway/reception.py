@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from keyturn.errors import ApiError, stale_record, stale_statement
-from keyturn.gateway.access import Access
-from keyturn.gateway.state import Account, State
+from keyturn.gateway.desk import Desk
+from keyturn.gateway.state import Account
 from keyturn.protocol.invite import Invite
 from keyturn.protocol.record import Record
 from keyturn.protocol.signing import BadSignature
@@ -20,30 +20,26 @@ POLLS_PER_SECOND = 200
 
 @dataclass(frozen=True)
 class Reception:
-    state: State
-    access: Access
+    desk: Desk
     tell_engine: Callable[[Visit], Standing]
-    operator: bytes
-    tls_certificate: bytes
-    clock: Callable[[], float]
 
     def receive(self, unverified: Visit) -> Receipt:
         visit = unverified.verify()
-        if visit.statement.tls_certificate != self.tls_certificate:
+        if visit.statement.tls_certificate != self.desk.tls_certificate:
             raise stale_statement()
-        account = self.state.account(visit.tenant) or self.state.register(
+        account = self.desk.state.account(visit.tenant) or self.desk.state.register(
             unverified.identity, self._invite(unverified.invite), visit.proof.record
         )
         if visit.proof.record != account.record:
             self._keep_record(visit, account)
         standing = self.tell_engine(unverified)
-        self.access.learn(visit.tenant, standing)
+        self.desk.access.learn(visit.tenant, standing)
         return Receipt(
             name=account.name,
             plan=account.plan,
             released=standing.released,
             signed_time=standing.signed_time,
-            poll_seconds=self.state.tenant_count / POLLS_PER_SECOND,
+            poll_seconds=self.desk.state.tenant_count / POLLS_PER_SECOND,
         )
 
     def _invite(self, code: str | None) -> Invite:
@@ -52,12 +48,12 @@ class Reception:
                 403, "not_onboarded", "This tenant is unknown here. Run `keyturn tenant onboard`."
             )
         try:
-            invite = Invite.verify(code, self.operator)
+            invite = Invite.verify(code, self.desk.operator)
         except BadSignature:
             raise ApiError(
                 403, "invalid_invite", "This invite is not from this appliance's operator."
             ) from None
-        if invite.exp <= self.clock():
+        if invite.exp <= self.desk.clock():
             raise ApiError(403, "invalid_invite", "This invite has expired. Ask for another.")
         return invite
 
@@ -68,6 +64,6 @@ class Reception:
             if not visit.record.may_replace(Record.verify(account.record, account.identity)):
                 raise stale_record(account.record)
         try:
-            self.state.keep_record(visit.tenant, visit.proof.record)
+            self.desk.state.keep_record(visit.tenant, visit.proof.record)
         except sqlite3.Error:  # a full disk must not block a revocation
             logging.getLogger("keyturn").exception("cannot write to the state folder")

@@ -8,6 +8,7 @@ from keyturn.errors import ApiError, KeyturnError
 from keyturn.files import private_folder
 from keyturn.protocol.invite import Invite
 from keyturn.protocol.signing import tenant_id
+from keyturn_policies.plans import Plan
 
 VERSION = 1
 SCHEMA = f"""
@@ -27,6 +28,7 @@ COMMIT;
 
 @dataclass(frozen=True)
 class Account:
+    id: str  # usage is kept under it. It stays when the tenant gets a new key, or is removed.
     identity: bytes
     name: str
     plan: str
@@ -39,40 +41,48 @@ class State:
         path.touch(0o600)
         try:
             # A wait for a lock would hold up every request, and with WAL no reader causes one.
-            self._db = sqlite3.connect(path, timeout=0.05)
-            self._db.execute("PRAGMA journal_mode = WAL")
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            self.db = sqlite3.connect(path, timeout=0.05)
+            self.db.execute("PRAGMA journal_mode = WAL")
+            (version,) = self.db.execute("PRAGMA user_version").fetchone()
             if version == 0:
-                self._db.executescript(SCHEMA)
+                self.db.executescript(SCHEMA)
             elif version != VERSION:
                 raise KeyturnError(f"{path} has format {version}, from a later release")
-            (self.tenant_count,) = self._db.execute("SELECT count(*) FROM tenants").fetchone()
+            (self.tenant_count,) = self.db.execute("SELECT count(*) FROM tenants").fetchone()
         except sqlite3.Error as error:
             raise KeyturnError(f"cannot use {path}: {error}") from None
 
     def account(self, tenant: str) -> Account | None:
-        row = self._db.execute(
-            "SELECT identity, name, plan, record FROM tenants WHERE id = ?", (tenant,)
+        row = self.db.execute(
+            "SELECT id, identity, name, plan, record FROM tenants WHERE id = ?", (tenant,)
         ).fetchone()
         # A row whose key was swapped would let the host sign this tenant's tokens.
-        return Account(*row) if row and tenant_id(row[0]) == tenant else None
+        return Account(*row) if row and tenant_id(row[1]) == tenant else None
+
+    def plan(self, name: str) -> Plan:
+        return Plan()
+
+    def labels(self) -> dict[str, tuple[str, str]]:
+        """The name and plan of each account, by id. Removed ones are among them."""
+        rows = self.db.execute("SELECT id, name, plan FROM tenants")
+        return {account: (name, plan) for account, name, plan in rows}
 
     def register(self, identity: bytes, invite: Invite, record: str) -> Account:
         """Use up the invite and add the tenant: both, or neither."""
-        with self._db:
+        with self.db:
             if not self._insert("used_invites", invite.id):
                 raise ApiError(403, "invalid_invite", "This invite has been used. Ask for another.")
             row = tenant_id(identity), identity, invite.name, invite.plan, record
             if not self._insert("tenants", *row):
                 raise ApiError(409, "name_taken", f"A tenant named {invite.name} exists already.")
         self.tenant_count += 1
-        return Account(identity, invite.name, invite.plan, record)
+        return Account(*row)
 
     def keep_record(self, tenant: str, record: str) -> None:
-        with self._db:
-            self._db.execute("UPDATE tenants SET record = ? WHERE id = ?", (record, tenant))
+        with self.db:
+            self.db.execute("UPDATE tenants SET record = ? WHERE id = ?", (record, tenant))
 
     def _insert(self, table: str, *row: object) -> bool:
         places = ", ".join("?" * len(row))
-        cursor = self._db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({places})", row)
+        cursor = self.db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({places})", row)
         return cursor.rowcount == 1

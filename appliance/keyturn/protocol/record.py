@@ -30,6 +30,7 @@ class Revocations(Document):
     all_until_ms: int = 0
     users_until_ms: dict[UserId, int] = {}
     tokens: list[TokenId] = []
+    credentials: int = Field(default=0, ge=0, exclude_if=not_)  # how often the releaser changed
 
     def __len__(self) -> int:
         return len(self.users_until_ms) + len(self.tokens)
@@ -50,6 +51,7 @@ class Revocations(Document):
             all_until_ms=floor,
             users_until_ms={user: until for user, until in users.items() if until > floor},
             tokens=sorted(jti for jti in {*self.tokens, *other.tokens} if issued_ms(jti) > floor),
+            credentials=max(self.credentials, other.credentials),
         )
 
     def covers(self, other: "Revocations") -> bool:

@@ -24,6 +24,7 @@ class Token(Signed):
     exp: int
     sub: str | None = None
     uid: UserId | None = None
+    owner: Literal[True] | None = None  # for the key file's own commands, and never printed
 
     @classmethod
     def issue(

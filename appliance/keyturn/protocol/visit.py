@@ -10,9 +10,10 @@ from keyturn.protocol.record import Record
 from keyturn.protocol.signing import BadSignature, PublicKey, Signed, tenant_id
 from keyturn_attestation.claims import Document, Statement
 
-# How the gateway names a request's tenant, user and checked record to the engine.
+# How the gateway names a request's tenant, user, plan and checked record to the engine.
 TENANT_HEADER = "x-keyturn-tenant"
 USER_HEADER = "x-keyturn-user"
+PLAN_HEADER = "x-keyturn-plan"
 RECORD_HEADER = "x-keyturn-record"
 
 

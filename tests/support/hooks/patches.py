@@ -128,7 +128,7 @@ def no_token_checks(process, scratch):
             return Token(**claims | {"exp": 1 << 60})
 
         Access.authenticate = unchecked
-        Access.check_not_revoked = lambda access, token: None
+        Access.recheck = lambda access, token: None
 
     _in_gateway_worker(process, change)
 

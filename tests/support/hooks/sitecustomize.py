@@ -5,16 +5,18 @@ This is how tests inject faults and switch defences off, with no such switch in 
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 if names := os.environ.get("KEYTURN_TEST_PATCHES"):
-    import patches
-
     process = None
     for part in ("attester", "engine", "gateway"):
         process = part if f"keyturn.{part}" in sys.orig_argv else process
     try:
         for name in names.split(","):
-            getattr(patches, name)(process, Path(os.environ["KEYTURN_HOME"]).parent)
+            module, _, patch = name.rpartition(".")
+            getattr(import_module(module or "patches"), patch)(
+                process, Path(os.environ["KEYTURN_HOME"]).parent
+            )
     except Exception as error:  # Python would only print it, and run on unpatched
         raise SystemExit(f"patch failed: {error!r}") from error

@@ -7,6 +7,7 @@ import asyncio
 import json
 from contextlib import contextmanager
 
+import stub_adapters
 import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -38,8 +39,8 @@ class Core:
         pass
 
 
-async def render(messages):
-    return list(json.dumps(messages).encode())
+async def render(chat):
+    return list(json.dumps(chat["messages"]).encode())
 
 
 class Anything(BaseModel):
@@ -111,6 +112,7 @@ def serve(runtime):
     app.state.keyring, app.state.is_healthy = Keyring(Core(), runtime.sharing()), lambda: True
     app.state.switch = Switch(Core().set_pooling, home() / "pooling-stopped")
     app.state.render = render
+    stub_adapters.attach(app, runtime)
     logs.withhold_content("engine")
     uvicorn.run(
         app,

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -10,9 +10,9 @@ from keyturn.catalogue import Catalogue
 from keyturn.errors import KeyturnError
 from keyturn_policies.sharing import ITEM_TOKENS
 
-Message = dict[str, Any]
+Chat = Mapping[str, Any]  # a request's fields
 # A chat's tokens, as the model's template gives them, or none if it refuses.
-Render = Callable[[list[Message]], Awaitable[Sequence[int]]]
+Render = Callable[[Chat], Awaitable[Sequence[int]]]
 
 
 def items_of(tokens: Sequence[int]) -> list[str]:
@@ -23,19 +23,24 @@ def items_of(tokens: Sequence[int]) -> list[str]:
     return items
 
 
-async def preamble(messages: Sequence[Message], render: Render) -> Sequence[int]:
+async def preamble(chat: Chat, render: Render) -> Sequence[int]:
     """The tokens that follow from the leading system messages, whatever a user then says."""
+    messages = chat.get("messages", [])
     system = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
     if not system:
         return []
-    one, other = [await render([*system, {"role": "user", "content": text}]) for text in "a?"]
+    one, other = [
+        await render({"messages": [*system, {"role": "user", "content": text}]}) for text in "a?"
+    ]
     return one[: common_length(one, other)]
 
 
 async def published(catalogue: Catalogue, render: Render) -> list[Sequence[int]]:
     prompts = []
     for name, text in catalogue.prompts.items():
-        if not (tokens := await preamble([{"role": "system", "content": text}], render)):
+        if not (
+            tokens := await preamble({"messages": [{"role": "system", "content": text}]}, render)
+        ):
             raise KeyturnError(
                 f"the catalogue's prompt {name} is longer than the model's context, or the model "
                 "has no chat template that takes a system message"

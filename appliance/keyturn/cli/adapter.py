@@ -1,0 +1,3 @@
+from keyturn.cli.common import group
+
+app = group("This tenant's LoRA adapters.")

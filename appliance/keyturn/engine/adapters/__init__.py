@@ -1,0 +1,1 @@
+"""Tenants' LoRA adapters: checked, kept encrypted, and loaded on demand."""
