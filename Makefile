@@ -9,7 +9,7 @@ FUZZ_JOBS ?= $(shell nproc)
 # The kernels need no install: any Python with torch and triton will do.
 KERNELS := PYTHONPATH=kernels $(or $(wildcard $(BIN)/python),python3)
 
-.PHONY: install demo test test-gpu lint quick bench bench-spine bench-cache bench-kernels bench-attest \
+.PHONY: install demo test test-long test-gpu lint quick bench bench-spine bench-cache bench-kernels bench-attest \
 	bench-density bench-probe bench-bill fuzz lock clean
 
 install: $(INSTALLED)
@@ -18,10 +18,13 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -m "not long"
+
+test-long: $(INSTALLED)
+	$(PYTEST) -m long
 
 quick: lint
-	$(PYTEST) -m "not engine and not install and not slow"
+	$(PYTEST) -m "not engine and not install and not slow and not long"
 
 test-gpu:
 	$(KERNELS) -c "import torch; assert torch.cuda.is_available(), 'this needs an NVIDIA GPU'"
