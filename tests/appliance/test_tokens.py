@@ -213,4 +213,4 @@ def test_a_reader_of_the_state_blocks_no_write(registered, tmp_path):
     reader = sqlite3.connect(tmp_path / "appliance.db")
     reader.executescript("BEGIN; SELECT * FROM tenants;")
     state.keep_record(tenant.tenant_id, "newer")
-    assert state.account(tenant.tenant_id).record == "newer"
+    assert state.record(tenant.tenant_id) == "newer"

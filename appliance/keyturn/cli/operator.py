@@ -2,11 +2,12 @@ from typing import Annotated, Literal
 
 import typer
 
+from keyturn.cli import accounts
 from keyturn.cli.common import Json, Policy, Ttl, Url, group, progress, seconds, show
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-app = group("Set up an appliance, invite tenants, and stop pooling.")
+app = group("Set up an appliance, and manage its tenants.")
 
 
 @app.command()
@@ -38,6 +39,9 @@ def invite(
     show({"invite": code}, as_json, code)
 
 
+accounts.attach(app)
+
+
 @app.command()
 def sharing(
     url: Url,
@@ -49,13 +53,12 @@ def sharing(
 ) -> None:
     """Stop pooling at once, resume it, or show its state."""
     from keyturn.client import operator
-    from keyturn.client.http import appliance_url
     from keyturn.client.levels import on_offer
     from keyturn.protocol.order import Pooling, SharingArguments
 
     asked = SharingArguments(pooling=None if action is None else action == "resume")
     with progress("Verifying and asking"):
-        answer, statement = operator.order(appliance_url(url), policy, "sharing", asked, Pooling)
+        answer, statement = operator.order(url, policy, "sharing", asked, Pooling)
     state = "not stopped" if answer.pooling else "stopped, and the pool is empty"
     text = f"{on_offer(statement.sharing)}\nPooling is {state}."
     show(answer.model_dump() | statement.sharing.model_dump(), as_json, text)

@@ -4,20 +4,36 @@ import math
 import re
 import secrets
 import time
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from keyturn import settings
+from keyturn.client.http import appliance_url
 from keyturn.client.line import Answer, Line
 from keyturn.client.verification import read_once
 from keyturn.errors import InputError, KeyturnError
 from keyturn.files import expand, home, read_json, write_json, write_text
+from keyturn.protocol.accounts import (
+    MAX_NAMES,
+    Assignment,
+    Listed,
+    Names,
+    PlanBook,
+    Plans,
+    PlansArguments,
+    ReinviteArguments,
+    Reinvited,
+    Removed,
+    Tenants,
+    TenantsArguments,
+)
 from keyturn.protocol.invite import Invite, operator_pin
 from keyturn.protocol.names import NAME, NAME_RULE
 from keyturn.protocol.order import Order, SignedOrder, gateway_id
 from keyturn.protocol.signing import Secret, public_key
 from keyturn_attestation.claims import Document, Statement
+from keyturn_policies.plans import Plan
 
 
 class OperatorKey(Document):
@@ -45,25 +61,97 @@ def init(model: str) -> dict[str, str]:
 
 
 def invite(name: str, plan: str, lifetime: float) -> str:
-    if not (re.fullmatch(NAME, name) and re.fullmatch(NAME, plan)):
-        raise InputError(f"a tenant's or plan's name is {NAME_RULE}")
-    expiry = math.ceil(time.time() + lifetime)
-    invitation = Invite(id=secrets.token_hex(16), name=name, plan=plan, exp=expiry)
-    return invitation.sign(_read_key())
+    return invites([(name, plan)], lifetime)[0]
+
+
+def invites(guests: Iterable[tuple[str, str]], lifetime: float) -> list[str]:
+    """A code for each name and plan."""
+    key, expiry = _read_key(), _expiry(lifetime)
+    return [
+        Invite(id=secrets.token_hex(16), name=checked(name), plan=checked(plan), exp=expiry).sign(
+            key
+        )
+        for name, plan in guests
+    ]
+
+
+def checked(name: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise InputError(f"a tenant's or plan's name is {NAME_RULE}; {name[:70]!r} is not")
+    return name
+
+
+class Console:
+    """A verified appliance that obeys this `operator.key`. One attestation serves many orders."""
+
+    def __init__(self, url: str, policy: Path) -> None:
+        self._key = _read_key()
+        self.line = Line(appliance_url(url), read_once(policy))
+        self.statement = self.line.attested.statement
+        if (obeyed := self.statement.operator) != operator_pin(public_key(self._key)):
+            self.line.close()
+            raise KeyturnError(f"this appliance obeys {obeyed}, not this operator.key")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.line.close()
+
+    def sign(self, command: str, arguments: Document) -> str:
+        gateway = gateway_id(self.statement.tls_certificate)
+        unsigned = Order(gateway=gateway, command=command, arguments=arguments.model_dump())
+        return unsigned.sign(self._key)
+
+    def order(self, command: str, arguments: Document, answer: type[Answer]) -> Answer:
+        signed = SignedOrder(order=self.sign(command, arguments))
+        return self.line.ask("/v1/operator", answer, signed)
+
+    def tenants(self) -> Iterator[Listed]:
+        after = ""
+        while page := self.order("tenants", TenantsArguments(after=after), Tenants).tenants:
+            yield from page
+            after = page[-1].name
+
+    def plans(self, replacement: Mapping[str, Plan] | None = None) -> dict[str, Plan]:
+        book = None if replacement is None else PlanBook(dict(replacement)).model_dump_json()
+        return self.order("plans", PlansArguments(plans=book), Plans).plans
+
+    def assign(self, name: str, plan: str) -> Assignment:
+        return self.order("plan", Assignment(name=checked(name), plan=checked(plan)), Assignment)
+
+    def suspend(self, names: Sequence[str]) -> Names:
+        return self.order("suspend", _names(names), Names)
+
+    def resume(self, names: Sequence[str]) -> Names:
+        return self.order("resume", _names(names), Names)
+
+    def remove(self, names: Sequence[str]) -> Removed:
+        return self.order("remove", _names(names), Removed)
+
+    def reinvite(self, name: str, lifetime: float) -> tuple[str, Reinvited]:
+        asked = ReinviteArguments(name=checked(name), invite=secrets.token_hex(16))
+        answer = self.order("reinvite", asked, Reinvited)
+        moved = answer.tenant.model_dump(include={"name", "plan", "account"})
+        return Invite(id=asked.invite, exp=_expiry(lifetime), **moved).sign(self._key), answer
 
 
 def order(
     url: str, policy: Path, command: str, arguments: Document, answer: type[Answer]
 ) -> tuple[Answer, Statement]:
     """Verify the appliance, and have it obey."""
-    key = _read_key()
-    with closing(Line(url, read_once(policy))) as line:
-        statement = line.attested.statement
-        if statement.operator != operator_pin(public_key(key)):
-            raise KeyturnError(f"this appliance obeys {statement.operator}, not this operator.key")
-        gateway = gateway_id(statement.tls_certificate)
-        unsigned = Order(gateway=gateway, command=command, arguments=arguments.model_dump())
-        return line.ask("/v1/operator", answer, SignedOrder(order=unsigned.sign(key))), statement
+    with Console(url, policy) as console:
+        return console.order(command, arguments, answer), console.statement
+
+
+def _names(names: Sequence[str]) -> Names:
+    if not 0 < len(names) <= MAX_NAMES:
+        raise InputError(f"name 1 to {MAX_NAMES:,} tenants at a time")
+    return Names(names=[checked(name) for name in names])
+
+
+def _expiry(lifetime: float) -> int:
+    return math.ceil(time.time() + lifetime)
 
 
 def _read_key() -> bytes:

@@ -27,6 +27,13 @@ def _refusal(message: str) -> ApiError:
     return ApiError(401, "invalid_api_key", message)
 
 
+@lru_cache(4096)
+def _account(state: State, revision: int, tenant: str) -> Account:
+    if account := state.account(tenant):
+        return account
+    raise _refusal("The token is not valid.")
+
+
 @dataclass(frozen=True, slots=True)
 class _Known:
     """Kept small: there is one for every tenant, however idle."""
@@ -52,11 +59,10 @@ class Access:
         if scheme.lower() != "bearer":
             raise _refusal("Send a tenant's token as `Authorization: Bearer TOKEN`.")
         try:
-            if account := self._state.account(_unverified_issuer(text.strip())):
-                return _verified(text.strip(), account.identity)
+            account = _account(self._state, self._state.revision, _unverified_issuer(text.strip()))
+            return _verified(text.strip(), account.identity)
         except BadSignature:
-            pass
-        raise _refusal("The token is not valid.")
+            raise _refusal("The token is not valid.") from None
 
     def authorize(self, token: Token) -> dict[str, str]:
         """The headers that name the token's tenant and user to the engine."""
@@ -65,7 +71,11 @@ class Access:
         known = self._known.get(token.iss) or self.refresh(token.iss)
         if token.exp <= known.signed_time:  # the host owns the clock, and may have turned it back
             raise _refusal("The token has expired.")
-        self.recheck(token)
+        try:
+            self.recheck(token)
+        except ApiError as error:
+            if not (token.owner and error.code == "tenant_suspended"):
+                raise
         return {
             PLAN_HEADER: self.plan(token).model_dump_json(exclude_defaults=True),
             TENANT_HEADER: token.iss,
@@ -74,17 +84,18 @@ class Access:
         }
 
     def account(self, token: Token) -> Account:
-        account = self._state.account(token.iss)
-        assert account
-        return account
+        """Raises once the tenant is removed or its key blocked, even during a request."""
+        return _account(self._state, self._state.revision, token.iss)
 
     def plan(self, token: Token) -> Plan:
         return self._state.plan(self.account(token).plan)
 
     def recheck(self, token: Token) -> None:
         """Cheap enough for each event of a stream."""
-        if self._known[token.iss].revocations.revokes(token):
+        if (known := self._known.get(token.iss)) and known.revocations.revokes(token):
             raise _refusal("The token has been revoked.")
+        if self.account(token).suspended:
+            raise ApiError(403, "tenant_suspended", "The operator has suspended this tenant.")
 
     def refresh(self, tenant: str) -> _Known:
         return self.learn(tenant, self._ask_engine(tenant))

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from flask import request
 
 from keyturn.errors import ApiError
 from keyturn.gateway.access import Access
+from keyturn.gateway.departures import Departures
 from keyturn.gateway.state import State
 from keyturn.protocol.tokens import Token
 from keyturn.runtime import Runtime
@@ -26,8 +28,13 @@ class Desk:
     tls_certificate: bytes
     clock: Callable[[], float]
 
+    @cached_property
+    def departures(self) -> Departures:
+        return Departures(self.runtime, self.state)
+
     def authenticate(self) -> Token:
         token = self.access.authenticate(request.headers.get("authorization", ""))
+        self.access.recheck(token)  # a suspension stops an owner's token here too
         self.access.authorize(token)
         return token
 

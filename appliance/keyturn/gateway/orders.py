@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import gevent
 from flask import Flask
-from pydantic import JsonValue, ValidationError
+from pydantic import ValidationError
 
 from keyturn.errors import ApiError, explain
-from keyturn.gateway import web
+from keyturn.gateway import accounts, web
+from keyturn.gateway.accounts import Arguments
 from keyturn.gateway.desk import Desk
-from keyturn.protocol import limits
-from keyturn.protocol.order import Pooling, SharingArguments, SignedOrder
+from keyturn.protocol.order import ORDER, Pooling, SharingArguments, SignedOrder
 from keyturn.runtime import call
 from keyturn_attestation.claims import Document
 
-Arguments = Mapping[str, JsonValue]
 Command = Callable[[Desk, Arguments], Document]
 
 
@@ -24,13 +24,24 @@ def _sharing(desk: Desk, arguments: Arguments) -> Pooling:
     return Pooling.model_validate_json(call(desk.runtime.engine, "/pooling", change))
 
 
-COMMANDS: dict[str, Command] = {"sharing": _sharing}
+COMMANDS: dict[str, Command] = {
+    "sharing": _sharing,
+    "tenants": accounts.tenants,
+    "suspend": accounts.suspend,
+    "resume": accounts.resume,
+    "remove": accounts.remove,
+    "reinvite": accounts.reinvite,
+    "plan": accounts.plan,
+    "plans": accounts.plans,
+}
 
 
 def attach(app: Flask, desk: Desk, commands: Mapping[str, Command]) -> None:
+    gevent.spawn(desk.departures.watch)
+
     @app.post("/v1/operator")
     def obey() -> dict[str, Any]:
-        order = web.document(SignedOrder, limits.ORDER).verify(desk.operator, desk.tls_certificate)
+        order = web.document(SignedOrder, ORDER).verify(desk.operator, desk.tls_certificate)
         if order.command not in commands:
             raise ApiError(400, "invalid_request", "This appliance has no such command.", "command")
         try:

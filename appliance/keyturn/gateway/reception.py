@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from keyturn.errors import ApiError, stale_record, stale_statement
 from keyturn.gateway.desk import Desk
-from keyturn.gateway.state import Account
+from keyturn.gateway.state import Account, key_blocked
 from keyturn.protocol.invite import Invite
 from keyturn.protocol.record import Record
 from keyturn.protocol.signing import BadSignature
@@ -27,26 +27,41 @@ class Reception:
         visit = unverified.verify()
         if visit.statement.tls_certificate != self.desk.tls_certificate:
             raise stale_statement()
-        account = self.desk.state.account(visit.tenant) or self.desk.state.register(
-            unverified.identity, self._invite(unverified.invite), visit.proof.record
-        )
-        if visit.proof.record != account.record:
-            self._keep_record(visit, account)
-        standing = self.tell_engine(unverified)
+        state = self.desk.state
+        account = state.account(visit.tenant) or self._register(visit, unverified)
+        if visit.proof.record != (held := state.record(visit.tenant)):
+            self._keep_record(visit, held, account.identity)
+        try:
+            standing = self.tell_engine(unverified)
+        finally:
+            if not state.account(visit.tenant):  # its keys may have overtaken its eviction
+                self.desk.departures.see_off(visit.tenant)
+                raise self._unknown(visit.tenant)
         self.desk.access.learn(visit.tenant, standing)
         return Receipt(
             name=account.name,
             plan=account.plan,
             released=standing.released,
             signed_time=standing.signed_time,
-            poll_seconds=self.desk.state.tenant_count / POLLS_PER_SECOND,
+            poll_seconds=state.tenant_count / POLLS_PER_SECOND,
+            suspended=account.suspended,
         )
 
-    def _invite(self, code: str | None) -> Invite:
-        if code is None:
-            raise ApiError(
-                403, "not_onboarded", "This tenant is unknown here. Run `keyturn tenant onboard`."
-            )
+    def _register(self, visit: VerifiedVisit, sent: Visit) -> Account:
+        if sent.invite is None:
+            raise self._unknown(visit.tenant)
+        invite, state = self._invite(sent.invite), self.desk.state
+        with self.desk.departures.lock:
+            account = state.account(visit.tenant)
+            return account or state.register(sent.identity, invite, visit.proof.record)
+
+    def _unknown(self, tenant: str) -> ApiError:
+        if self.desk.state.is_blocked(tenant):
+            return key_blocked()
+        message = "This tenant is unknown here, or was removed. Run `keyturn tenant onboard`."
+        return ApiError(403, "not_onboarded", message)
+
+    def _invite(self, code: str) -> Invite:
         try:
             invite = Invite.verify(code, self.desk.operator)
         except BadSignature:
@@ -57,12 +72,12 @@ class Reception:
             raise ApiError(403, "invalid_invite", "This invite has expired. Ask for another.")
         return invite
 
-    def _keep_record(self, visit: VerifiedVisit, account: Account) -> None:
+    def _keep_record(self, visit: VerifiedVisit, held: str, identity: bytes) -> None:
         """With the newest record on disk, a crash just after a revocation does not undo it, even
         if the next release comes from a copy of the key file that has not heard of it."""
         with suppress(BadSignature):  # a damaged copy is overwritten
-            if not visit.record.may_replace(Record.verify(account.record, account.identity)):
-                raise stale_record(account.record)
+            if not visit.record.may_replace(Record.verify(held, identity)):
+                raise stale_record(held)
         try:
             self.desk.state.keep_record(visit.tenant, visit.proof.record)
         except sqlite3.Error:  # a full disk must not block a revocation

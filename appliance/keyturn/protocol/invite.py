@@ -14,6 +14,7 @@ class Invite(Signed):
     name: Name
     plan: Name
     exp: int
+    account: str | None = None  # a reinvite: the new key takes this account over
 
 
 def operator_pin(key: bytes) -> str:

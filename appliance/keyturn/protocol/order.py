@@ -6,8 +6,11 @@ from typing import Literal
 from pydantic import JsonValue
 
 from keyturn.errors import ApiError, stale_statement
+from keyturn.protocol.limits import Limit
 from keyturn.protocol.signing import BadSignature, Signed
 from keyturn_attestation.claims import Document
+
+ORDER = Limit(size=1 << 19, values=10, containers=10)
 
 
 class Order(Signed):

@@ -68,3 +68,4 @@ class Receipt(Document):
     released: bool
     signed_time: float
     poll_seconds: float
+    suspended: bool = False
