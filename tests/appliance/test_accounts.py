@@ -121,13 +121,14 @@ def test_a_removal_that_the_engine_misses_is_finished_later(host, office):
     token, witness = office.onboard("lingerer"), office.onboard("watcher")
     file, keys, engine = office.adapter_file("lingerer"), office.keys(witness), host.pids("engine")
     (host.folder / "impatient").touch()
-    os.kill(engine[-1], signal.SIGSTOP)
-    try:
-        assert "keeps trying" in office.run("remove", "lingerer")
-        assert host.outcome(token) == "invalid_api_key"
-    finally:
-        os.kill(engine[-1], signal.SIGCONT)
-        (host.folder / "impatient").unlink()
+    with operator.Console(host.url, host.policy) as console:  # evidence needs the engine
+        os.kill(engine[-1], signal.SIGSTOP)
+        try:
+            assert not console.remove(["lingerer"]).cleared
+            assert host.outcome(token) == "invalid_api_key"
+        finally:
+            os.kill(engine[-1], signal.SIGCONT)
+            (host.folder / "impatient").unlink()
     eventually(lambda: not file.exists())
     assert len(keys - office.keys(witness)) == 1
 
