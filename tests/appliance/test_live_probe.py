@@ -11,12 +11,13 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 
-from keyturn.client.probing import channels
+from keyturn.client.operator import Console
+from keyturn.client.probing import channels, stopwatch
 from keyturn.client.probing.crowd import Crowd, ground_seed
 from keyturn.client.probing.report import findings
 from keyturn.client.probing.run import Sizes, run
 from keyturn.client.probing.stopwatch import Answer, Stopwatch
-from keyturn.errors import ApiError, KeyturnError
+from keyturn.errors import ApiError, InputError, KeyturnError
 from keyturn_attestation.claims import Sharing
 from keyturn_policies.ledger import Ledger
 from keyturn_policies.sharing import ITEM_TOKENS, Member, PoolRules, SharingPolicy, is_sponsor
@@ -199,9 +200,11 @@ def test_a_cache_that_cannot_be_filled_is_not_called_safe(play):
     assert (occupancy.curve.strongest.games, occupancy.curve.strongest.upper) == (0, 1)
 
 
-def ask_server(*events, status=200):
+def ask_server(*events, status=200, refusals=0):
     body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
-    transport = httpx2.MockTransport(lambda request: httpx2.Response(status, text=body))
+    replies = [httpx2.Response(429, headers={"retry-after": "60"})] * refusals
+    replies.append(httpx2.Response(status, text=body))
+    transport = httpx2.MockTransport(lambda request: replies.pop(0))
     http = httpx2.Client(base_url="https://127.0.0.1", transport=transport)
     return Stopwatch(http, "m").ask(SimpleNamespace(token="t"), "a")
 
@@ -218,19 +221,62 @@ def test_the_stopwatch_reads_usage_and_passes_on_errors():
         ask_server(status=503)
 
 
+def test_the_stopwatch_waits_for_the_plan_and_does_not_time_the_wait(monkeypatch):
+    slept = []
+    clock = SimpleNamespace(sleep=slept.append, perf_counter=lambda: sum(slept))
+    monkeypatch.setattr(stopwatch, "time", clock)
+    usage = {"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 4}}
+    assert ask_server({"choices": [{}], "usage": usage}, refusals=2) == (0, 9, 4)
+    assert [int(seconds) for seconds in slept] == [60, 60]
+
+
+def registered(crowd, appliance):
+    with Console(crowd.url, appliance.policy) as console:
+        return {tenant.name for tenant in console.tenants() if tenant.name.startswith("probe-")}
+
+
 @pytest.fixture
 def crowd(appliance, monkeypatch):
     monkeypatch.setenv("KEYTURN_HOME", str(appliance.home.path))
     return Crowd(appliance.url, appliance.policy)
 
 
-def test_a_crowd_is_served_writes_no_key_and_is_erased_on_ctrl_c(appliance, crowd):
+def test_a_crowd_is_served_writes_no_key_and_is_removed_on_ctrl_c(appliance, crowd):
     with pytest.raises(KeyboardInterrupt), crowd:
         guests = crowd.join(3)
         assert [appliance.outcome(guest.token) for guest in guests] == ["ok"] * 3
+        assert registered(crowd, appliance) == {guest.name for guest in guests}
         raise KeyboardInterrupt
-    assert {appliance.outcome(guest.token) for guest in guests} == {"key_not_released"}
+    assert {appliance.post(guest.token).status_code for guest in guests} == {401}
+    assert not registered(crowd, appliance)
     assert [path.name for path in appliance.home.path.rglob("*.key")] == ["operator.key"]
+
+
+def test_a_guest_that_never_got_in_keeps_no_other_from_being_removed(appliance, crowd, monkeypatch):
+    with pytest.raises(ApiError), crowd:
+        crowd.join(1)
+        monkeypatch.setattr("keyturn.client.operator.invite", lambda *_: "forged")
+        crowd.join(1)
+    assert not registered(crowd, appliance)
+
+
+def test_a_crowd_is_removed_after_a_restart_or_else_says_so(make_appliance, monkeypatch, caplog):
+    own = make_appliance().start()
+    monkeypatch.setenv("KEYTURN_HOME", str(own.home.path))
+    with Crowd(own.url, own.policy) as crowd:
+        crowd.join(2)
+        own.restart()
+    assert not registered(crowd, own) and not caplog.text
+    with Crowd(own.url, own.policy) as crowd:
+        crowd.join(1)
+        own.stop()
+    assert "`keyturn operator remove` clears what is left of probe-*" in caplog.text
+
+
+def test_a_crowd_needs_a_plan_that_exists(appliance, monkeypatch):
+    monkeypatch.setenv("KEYTURN_HOME", str(appliance.home.path))
+    with pytest.raises(InputError, match="plans are: default"):
+        Crowd(appliance.url, appliance.policy, plan="walrus")
 
 
 def test_a_crowd_has_the_level_q_and_coin_asked_for(crowd):

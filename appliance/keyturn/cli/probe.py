@@ -1,4 +1,3 @@
-import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -115,13 +114,12 @@ def probe(
 
 def _play_live(url: str, policy: Path, given: Mapping[str, int | None]) -> "Findings":
     from keyturn.client.probing import report
-    from keyturn.client.probing.crowd import Crowd
+    from keyturn.client.probing.crowd import Crowd, signals_as_ctrl_c
     from keyturn.client.probing.run import Sizes, run
     from keyturn.client.probing.stopwatch import Stopwatch
 
     sizes = Sizes(**{name: size for name, size in given.items() if size is not None})
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the crowd is erased
-    with Crowd(url, policy) as crowd:
+    with signals_as_ctrl_c(), Crowd(url, policy) as crowd:
         typer.echo(report.notice(sizes), err=True)
         outcomes = run(crowd, Stopwatch(crowd.http, crowd.statement.model_name), sizes, _track)
     return report.findings(outcomes)

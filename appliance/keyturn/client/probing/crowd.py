@@ -1,10 +1,12 @@
 """Throw-away tenants whose keys exist only in memory, for an operator's own measurements."""
 
+import logging
 import secrets
+import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
@@ -12,18 +14,18 @@ from typing import Self, TypeVar
 import httpx2
 
 from keyturn.client import operator, tokens
-from keyturn.client.http import appliance_url, key_changed
-from keyturn.client.keyfile import KeyFile
-from keyturn.client.line import Line
-from keyturn.client.tenant import make_visit
+from keyturn.client.http import appliance_url
+from keyturn.client.keyfile import KeyFile, KeyStore
+from keyturn.client.tenant import Tenant, make_visit
 from keyturn.client.transport import TIMEOUT, Transport
 from keyturn.client.verification import read_once
-from keyturn.errors import ApiError, KeyturnError, Unreachable
+from keyturn.errors import ApiError, InputError, KeyturnError, Unreachable
+from keyturn.protocol.accounts import MAX_NAMES
 from keyturn.protocol.visit import Receipt
 from keyturn_attestation.claims import Sharing
+from keyturn_policies.plans import DEFAULT
 from keyturn_policies.sharing import Level, is_sponsor
 
-PLAN = "default"
 LIFETIME = 86_400  # of invites and tokens
 VISITS_AT_ONCE = 4
 MAX_DRAWS = 10**6
@@ -31,35 +33,60 @@ MAX_DRAWS = 10**6
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+log = logging.getLogger("keyturn")
+
 
 @dataclass(frozen=True, slots=True)
 class Guest:
+    name: str
     key_file: KeyFile
     token: str = field(repr=False)
+
+    def token_for(self, user: str | None = None) -> str:
+        return self.token if user is None else _token(self.key_file, user)
+
+
+class _InMemory(KeyStore):
+    def __init__(self, name: str, key_file: KeyFile) -> None:
+        self.name, self._key_file = name, key_file
+
+    def read(self) -> KeyFile:
+        return self._key_file
+
+    def update(self, change: Callable[[KeyFile], KeyFile]) -> KeyFile:
+        self._key_file = change(self._key_file)
+        return self._key_file
 
 
 class Crowd:
     """Invites with the home's `operator.key`. One attestation serves all visits.
 
-    Leaving its `with` erases every guest. Their names, `NAME-` and random digits, stay registered.
+    Guests are named `NAME-` and random digits. Leaving its `with` erases and removes them all.
     """
 
-    def __init__(self, url: str, policy: Path, name: str = "probe") -> None:
-        self.url, self._policy, self._name = appliance_url(url), policy, name
-        source = read_once(policy)
-        self._line = Line(self.url, source)
-        self.statement = self._line.attested.statement
-        self.http = httpx2.Client(
-            base_url=self.url, timeout=TIMEOUT, transport=Transport(self.url, source)
-        )
-        self._key_files: list[KeyFile] = []
+    def __init__(self, url: str, policy: Path, name: str = "probe", plan: str = DEFAULT) -> None:
+        self.url, self._policy, self._name, self._plan = appliance_url(url), policy, name, plan
+        self._stores: dict[str, KeyStore] = {}
+        with ExitStack() as opened:
+            self._console = opened.enter_context(operator.Console(self.url, policy))
+            self.statement = self._console.statement
+            if plan.lower() not in (plans := {DEFAULT, *self._console.plans()}):
+                raise InputError(f"this appliance's plans are: {', '.join(sorted(plans))}")
+            transport = Transport(self.url, read_once(policy))
+            self.http = httpx2.Client(base_url=self.url, timeout=TIMEOUT, transport=transport)
+            opened.enter_context(self.http)
+            self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with closing(self.http), closing(self._line):
-            _for_each(self._erase, self._key_files)
+        with self._opened:
+            try:
+                self._leave()
+            except KeyturnError as error:  # it must not hide the results, or the first error
+                advice = f"`keyturn operator remove` clears what is left of {self._name}-*"
+                log.warning("could not clean up: %r. %s", str(error), advice)
 
     def join(
         self,
@@ -84,25 +111,50 @@ class Crowd:
             seed = ground_seed(accepted.pool_q, sponsor)
             keys = key_file.keys.model_copy(update={"sharing_seed": seed})
             key_file = key_file.model_copy(update={"keys": keys})
-        invite = operator.invite(f"{self._name}-{key_file.tenant_id[:16]}", PLAN, LIFETIME)
-        self._key_files.append(key_file)  # first, since the answer may be lost
+        name = f"{self._name}-{key_file.tenant_id[:16]}"
+        invite = operator.invite(name, self._plan, LIFETIME)
+        self._stores[name] = _InMemory(name, key_file)  # first, since the answer may be lost
         self._visit(key_file, invite)
-        return Guest(key_file, tokens.issue(key_file, None, LIFETIME).sign(key_file.identity))
+        return Guest(name, key_file, _token(key_file, None))
 
-    def _erase(self, key_file: KeyFile) -> None:
-        try:
-            self._visit(key_file.erased(), None)
-        except ApiError as error:
-            # It never got in, or a restart has dropped every key.
-            if error.code not in ("not_onboarded", "stale_statement"):
-                raise
-        except Unreachable as error:
-            if not key_changed(error):
-                raise
+    def as_tenant(self, guest: Guest) -> Tenant:
+        """For what changes its record."""
+        tenant = Tenant(guest.name, self.url, self._policy)
+        tenant.store = self._stores[guest.name]
+        return self._opened.enter_context(closing(tenant))
+
+    def _leave(self) -> None:
+        # A guest may never have got in, or a restart may have dropped every key. Removal follows.
+        def erase(store: KeyStore) -> None:
+            with suppress(ApiError):
+                self._visit(store.update(KeyFile.erased), None)
+
+        with suppress(Unreachable):
+            _for_each(erase, self._stores.values())
+        with operator.Console(self.url, self._policy) as console:  # afresh, in case of a restart
+            names = [tenant.name for tenant in console.tenants() if tenant.name in self._stores]
+            for start in range(0, len(names), MAX_NAMES):
+                console.remove(names[start : start + MAX_NAMES])
 
     def _visit(self, key_file: KeyFile, invite: str | None) -> None:
-        visit = make_visit(key_file, self._line.attested, invite is not None, invite, time.time())
-        self._line.ask("/v1/tenant", Receipt, visit)
+        line = self._console.line
+        visit = make_visit(key_file, line.attested, invite is not None, invite, time.time())
+        line.ask("/v1/tenant", Receipt, visit)
+
+
+@contextmanager
+def signals_as_ctrl_c() -> Iterator[None]:
+    """So that a crowd also leaves when the command is terminated, or loses its terminal."""
+    with ExitStack() as restore:
+        for stop in signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+                before = signal.signal(stop, signal.default_int_handler)
+                restore.callback(signal.signal, stop, before)
+        yield
+
+
+def _token(key_file: KeyFile, user: str | None) -> str:
+    return tokens.issue(key_file, user, LIFETIME).sign(key_file.identity)
 
 
 def ground_seed(q: float, sponsor: bool) -> bytes:

@@ -25,8 +25,8 @@ SEEN = {
 def notice(sizes: Sizes) -> str:
     return (
         f"This registers {sizes.tenants:,} tenants and sends at most {sizes.most_requests:,} "
-        "requests, which other tenants will feel.\nTheir keys are erased at the end, but their "
-        "names, probe-*, stay in the operator's state.\n"
+        "requests, which other tenants will feel.\nThey are erased and removed at the end. "
+        "Their usage stays, under the names probe-*.\n"
         f"About {sizes.schedule.targets(SPONSORS) + 1:,} random prompts enter the pool, and may "
         "push others out."
     )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator
+from functools import partial
 from typing import NamedTuple
 
 import httpx2
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from keyturn.client.http import api_error, reaching
 from keyturn.client.probing.crowd import Guest
+from keyturn.client.probing.patience import Patience
 from keyturn.errors import KeyturnError
 
 QUESTION = {"role": "user", "content": "Go on."}
@@ -66,17 +68,22 @@ class Stopwatch:
     ) -> Generator[tuple[float, _Event], None, None]:
         body = {"model": self._model, "stream": True, "temperature": 0, **fields}
         headers = {"authorization": f"Bearer {guest.token}"}
-        start = time.perf_counter()
-        with (
-            reaching(str(self._http.base_url)),
-            self._http.stream("POST", "/v1/chat/completions", json=body, headers=headers) as reply,
-        ):
-            if reply.status_code != 200:
-                raise api_error(reply.status_code, reply.read())
-            for line in reply.iter_lines():
-                ms, data = 1000 * (time.perf_counter() - start), line.removeprefix("data: ")
-                if data and data != "[DONE]":
-                    yield ms, _parse(data)
+        post = partial(
+            self._http.stream, "POST", "/v1/chat/completions", json=body, headers=headers
+        )
+        patience = Patience()
+        while True:
+            start = time.perf_counter()  # the wait for a plan's limit is not timed
+            with reaching(str(self._http.base_url)), post() as reply:
+                if reply.status_code == 200:
+                    for line in reply.iter_lines():
+                        ms, data = 1000 * (time.perf_counter() - start), line.removeprefix("data: ")
+                        if data and data != "[DONE]":
+                            yield ms, _parse(data)
+                    return
+                if (pause := patience.pause_after(reply)) is None:
+                    raise api_error(reply.status_code, reply.read())
+            time.sleep(pause)
 
 
 def _parse(data: str) -> _Event:
