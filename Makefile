@@ -10,7 +10,7 @@ FUZZ_JOBS ?= $(shell nproc)
 KERNELS := PYTHONPATH=kernels $(or $(wildcard $(BIN)/python),python3)
 
 .PHONY: install demo test test-long test-gpu lint quick bench bench-spine bench-cache bench-kernels bench-attest \
-	bench-density bench-probe bench-bill fuzz lock clean
+	bench-density bench-probe bench-bill bench-fairness fuzz lock clean
 
 install: $(INSTALLED)
 
@@ -39,9 +39,9 @@ lint: $(INSTALLED)
 fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz.run --seconds $(FUZZ_SECONDS) --jobs $(FUZZ_JOBS) $(FUZZ_TARGETS)
 
-bench: bench-spine bench-attest bench-cache bench-kernels bench-density bench-probe bench-bill
+bench: bench-spine bench-attest bench-cache bench-kernels bench-density bench-probe bench-bill bench-fairness
 
-bench-spine bench-attest bench-cache bench-density bench-probe bench-bill: bench-%: $(INSTALLED)
+bench-spine bench-attest bench-cache bench-density bench-probe bench-bill bench-fairness: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$*
 
 bench-kernels:

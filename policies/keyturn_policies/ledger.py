@@ -50,11 +50,13 @@ class Ledger(Generic[Key]):
     def oldest(self) -> Key:
         return next(iter(self._entries))
 
-    def keep(self, owner: Hashable, chain: Sequence[Key], now: float) -> list[Key]:
+    def keep(
+        self, owner: Hashable, chain: Sequence[Key], now: float, cap: float = inf
+    ) -> list[Key]:
         """Add or renew a prompt's keys, and return those that had to go, which may be among them.
 
         A key stays with the owner that added it. The chain's end counts as the older, since it is
-        of no use without the start.
+        of no use without the start. `cap` lowers this owner's.
         """
         entries, ends = self._entries, now + self.seconds
         for key in reversed(chain):
@@ -69,7 +71,7 @@ class Ledger(Generic[Key]):
                 self.size += size
                 entries[key] = _Entry(account, ends)
         gone = []
-        while self.held_by(owner) > self.per_owner:
+        while self.held_by(owner) > min(self.per_owner, cap):
             gone.append(self.remove(next(iter(self._accounts[owner].keys))))
         while self.size > self.total:
             gone.append(self.remove(self.oldest()))

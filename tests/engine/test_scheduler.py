@@ -1,14 +1,17 @@
 """Long random histories through the real scheduler, in a cache with no block to spare."""
 
 import random
+from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 from keyturn.engine.parking.pages import Pages
+from keyturn.engine.parking.revivals import Revivals
 from keyturn_policies.sharing import PRIVATE, WEEK, Member
-from tests.support.caches import DAY, serving
+from tests.support.caches import DAY, Traffic, serving
 from tests.support.tags import Stuck, Tagged, WrongBlock
 
 pytestmark = pytest.mark.engine
@@ -23,6 +26,12 @@ def engine(tmp_path_factory):
         store.in_ram.total, store._disk, store._run_blocks = 60 * block, 200 * block, 5
         store.ledger.total, store.ledger.per_owner = 260 * block, 90 * block
         yield served
+
+
+@pytest.fixture
+def one_slot(engine, monkeypatch):
+    queue = engine.scheduler.queue
+    monkeypatch.setattr(queue, "capacity", replace(queue.capacity, sequences=1))
 
 
 @contextmanager
@@ -91,7 +100,7 @@ def test_control_the_tags_notice_a_lost_load(engine):
             live(engine, seed)
 
 
-def test_waiting_readers_of_retired_prefixes_keep_their_hits_and_block_nobody(engine):
+def test_waiting_readers_of_retired_prefixes_keep_their_hits_and_block_nobody(engine, one_slot):
     def readers_hits(room):
         with tight(engine, room) as tagged:
             readers = []
@@ -100,9 +109,8 @@ def test_waiting_readers_of_retired_prefixes_keep_their_hits_and_block_nobody(en
                 for _ in range(2):
                     tagged.abort(tagged.send(engine.tenant(sponsor=True), [token] * 385, 384))
                 readers.append(tagged.send(engine.tenant(READER), [token] * 760))
-            queue, fillers = engine.scheduler.waiting, engine.scheduler.prefixes.fillers
-            ordered = sorted(queue, key=lambda request: request.request_id not in fillers)
-            queue.clear(), queue.extend(ordered)  # as when readers are passed while they wait
+            for reader in readers:  # as when they are passed while they wait
+                engine.scheduler.queue.charge(engine.scheduler._jobs[reader], 10_000, 0)
             tagged.drain(patience=300)
         return [tagged.cached[name] for name in readers]
 
@@ -130,3 +138,93 @@ def test_small_revives_do_not_keep_a_large_one_waiting(engine, monkeypatch):
             fetch.staged.result()
     tagged.drain()
     assert len(small) > 20 and tagged.cached[waiting] == 592
+
+
+def test_a_revive_that_has_lost_its_place_holds_up_no_other(engine, one_slot, monkeypatch):
+    monkeypatch.setattr("keyturn.engine.parking.revivals.STAGING_BYTES", 1)
+    passed, passing = engine.tenant(), engine.tenant()
+
+    def hits():
+        with tight(engine) as tagged:
+            for ticket in passed, passing:
+                tagged.send(ticket, [9] * 40)
+            tagged.drain()
+            engine.clear_device()
+            first = tagged.send(passed, [9] * 40)
+            tagged.step()
+            second = tagged.send(passing, [9] * 40)
+            engine.scheduler.queue.charge(engine.scheduler._jobs[first], 1, 0)
+            tagged.drain(patience=300)
+        return tagged.cached[first], tagged.cached[second]
+
+    assert hits() == (32, 32)
+    with mock.patch.object(Revivals, "next_step"), pytest.raises(Stuck):
+        hits()
+
+
+def test_a_plan_caps_what_is_parked(engine):
+    free, capped = engine.tenant(), replace(engine.tenant(), parked_mib=0)
+    for ticket in free, capped:
+        engine.hits(ticket, [9] * 100)
+    assert [engine.parked_tokens(ticket) for ticket in (free, capped)] == [96, 0]
+
+
+@contextmanager
+def first_come_first_served():
+    """vLLM's own queue."""
+    from keyturn.engine.fair_queue import FairScheduler
+    from keyturn.engine.scheduler import Scheduler
+
+    Scheduler.__bases__ = FairScheduler.__bases__
+    try:
+        yield
+    finally:
+        Scheduler.__bases__ = (FairScheduler,)
+
+
+@pytest.mark.parametrize(
+    "hog", [[(20, 300)] * 40, [(400, 300)] * 3, [(760, 1)] * 8], ids=["slots", "cache", "prefills"]
+)
+def test_a_newcomer_is_not_kept_waiting(engine, hog):
+    def steps_to_answer():
+        with tight(engine) as tagged:
+            busy = engine.tenant()
+            for number, (prompt, answer) in enumerate(hog):
+                tagged.send(busy, [number] * prompt, max_tokens=answer)
+            tagged.step(12)
+            mine, steps = tagged.send(engine.tenant(), [1] * 350, max_tokens=5), 0
+            while mine in engine.scheduler.requests:
+                tagged.step()
+                steps += 1
+            tagged.abandon()
+        return steps
+
+    assert steps_to_answer() <= 15
+    with first_come_first_served():
+        assert steps_to_answer() > 20
+
+
+def test_weights_divide_a_busy_engine_and_hits_are_charged_like_misses(engine):
+    heavy, light, warm = replace(engine.tenant(), weight=2), engine.tenant(), engine.tenant()
+    with tight(engine) as tagged:
+        sent = {
+            tagged.send(ticket, [0 if ticket is warm else number] * 40, max_tokens=5): ticket.handle
+            for number in range(100)
+            for ticket in (heavy, light, warm)
+        }
+        tagged.step(200)
+        done = Counter(sent[name] for name in sent if name not in engine.scheduler.requests)
+    assert done[heavy.handle] / done[light.handle] == pytest.approx(2, abs=0.2)
+    assert done[warm.handle] == pytest.approx(done[light.handle], abs=2)
+    assert sum(tagged.cached[name] > 0 for name in sent) >= 95
+
+
+def test_paused_and_displaced_requests_answer_as_if_alone(engine):
+    burst = engine.tenant()
+    with Traffic(engine) as traffic:
+        sent = [traffic.send(burst, engine.prompt(20), max_tokens=12) for _ in range(6)]
+        traffic.step(4)
+        sent += [traffic.send(engine.tenant(), engine.prompt(150), max_tokens=6) for _ in range(2)]
+        traffic.step(3)
+        assert sum(each.num_preemptions for each in engine.scheduler.requests.values()) == 2
+    assert engine.is_right(*(traffic.results[name] for name in sent))

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 
 from keyturn.engine.sharing.items import items_of
@@ -69,7 +70,7 @@ class Served(Engine):
         return Ticket(name, Member(pool=True, sponsor=name) if sponsor else member)
 
     def send(self, ticket, prompt, eligible=0, **options):
-        ticket = Ticket(ticket.handle, ticket.member, items_of(prompt[:eligible]))
+        ticket = replace(ticket, eligible=items_of(prompt[:eligible]))
         return self.generate((ticket, prompt), **options)[0]
 
     def hits(self, ticket, prompt, eligible=0):
@@ -114,7 +115,7 @@ class Traffic:
         self.cached, self.results = {}, {}
 
     def send(self, ticket, prompt, eligible=0, max_tokens=1):
-        ticket = Ticket(ticket.handle, ticket.member, items_of(prompt[:eligible]))
+        ticket = replace(ticket, eligible=items_of(prompt[:eligible]))
         options = {"max_tokens": max_tokens, "temperature": 0, "logprobs": 5}
         self.llm.add_request(
             name := next(names), *self.engine.local.prepare(ticket, prompt, **options)

@@ -6,6 +6,7 @@ real pages, and checks every tag that its requests would read.
 
 import time
 from collections import Counter, deque
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -35,7 +36,7 @@ class Tagged:
         from vllm import SamplingParams
         from vllm.v1.request import Request
 
-        ticket = Ticket(ticket.handle, ticket.member, items_of(prompt[:eligible]))
+        ticket = replace(ticket, eligible=items_of(prompt[:eligible]))
         sampling = SamplingParams(max_tokens=max_tokens, extra_args=ticket.arguments())
         hashing = {"cache_salt": ticket.fields()["cache_salt"], "block_hasher": self._hasher}
         self.scheduler.add_request(Request(name := next(names), prompt, sampling, None, **hashing))

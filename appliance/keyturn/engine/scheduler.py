@@ -1,4 +1,4 @@
-"""vLLM's scheduler, taught to begin a request with shared blocks and go on with its own."""
+"""The fair scheduler, taught to begin a request with shared blocks and go on with its own."""
 
 import secrets
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.request import Request, RequestStatus
 
+from keyturn.engine.fair_queue import FairScheduler
 from keyturn.engine.launch import BLOCK_SIZE
 from keyturn.engine.parking.connector import Connector
 from keyturn.engine.sharing.budget import pool_rules
@@ -22,7 +22,7 @@ from keyturn_policies.sharing import ITEM_TOKENS
 schedulers: WeakValueDictionary[str, "Scheduler"] = WeakValueDictionary()
 
 
-class Scheduler(AsyncScheduler):
+class Scheduler(FairScheduler):
     connector: Connector
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

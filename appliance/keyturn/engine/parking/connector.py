@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -91,7 +92,8 @@ class Connector(KVConnectorBase_V1):
         return orders
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
-        name, handle = request.request_id, Ticket.of(request.sampling_params.extra_args).handle
+        ticket = Ticket.of(request.sampling_params.extra_args)
+        name, handle = request.request_id, ticket.handle
         self._revivals.end(name)
         hit, shared = self._hit_tokens.pop(name, 0), self.shared_blocks.pop(name, 0)
         # Until one of its own steps has ended, even the blocks that it hit may be unwritten.
@@ -102,7 +104,8 @@ class Connector(KVConnectorBase_V1):
                 return self.pages.to_host(block_ids[places.start : places.stop])
 
             hashes = request.block_hashes[: written // BLOCK_SIZE]
-            if copied := self.store.park(handle, hashes, shared, copy, self.clock()):
+            cap = inf if ticket.parked_mib is None else ticket.parked_mib << 20
+            if copied := self.store.park(handle, hashes, shared, copy, self.clock(), cap):
                 pinned = [self._block_pool.blocks[i] for i in block_ids[shared : len(hashes)]]
                 self._block_pool.touch(pinned)
                 self._copying.append((copied, pinned))

@@ -27,10 +27,12 @@ class Revivals:
         self._store, self._to_device = store, to_device
         self._fetches: dict[str, _Fetch] = {}
         self._overdue: Future[Tensor] | None = None
-        self._crowded = False
+        self._crowded = self._held_up = False
+        self._asking: set[str] = set()
 
     def staged(self, name: str, hashes: Sequence[bytes], start: int, now: float) -> int | None:
         """How many blocks are ready from `start` on, or None if the request must ask again."""
+        self._asking.add(name)
         fetch = self._fetches.get(name)
         if fetch is None or start < fetch.start:  # the device has lost blocks meanwhile
             self.end(name)
@@ -56,7 +58,11 @@ class Revivals:
         return [fetch.staged for fetch in self._fetches.values() if not fetch.staged.done()]
 
     def next_step(self) -> None:
-        self._crowded = False
+        if self._crowded or self._held_up:  # by a request that has lost its place in the queue?
+            for name in self._fetches.keys() - self._asking:
+                self.end(name)
+        self._crowded = self._held_up = False
+        self._asking.clear()
 
     def _begin(self, name: str, hashes: Sequence[bytes], start: int, now: float) -> int | None:
         if self._overdue and self._overdue.done():
@@ -66,6 +72,7 @@ class Revivals:
         size, others = blocks_in(pieces) * self._store.block_bytes, self._fetches.values()
         # Choices of one prompt would each fetch what the first brings for all.
         if any(other.first_hash == hashes[start] for other in others):
+            self._held_up = True
             return None
         # Those behind wait too, or small ones could keep a large one out for ever.
         self._crowded |= bool(others) and size + sum(each.size for each in others) > STAGING_BYTES

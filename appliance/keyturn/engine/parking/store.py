@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from math import inf
 
 from keyturn.engine.parking.files import NAME_BYTES, Files
 from keyturn.engine.parking.reader import Piece, Reader, Result
@@ -50,12 +51,17 @@ class Store:
         start: int,
         copy: Callable[[range], Blocks],
         now: float,
+        cap: float = inf,
     ) -> Future[None] | None:
-        """Keep a prompt's blocks from `start` on. `copy` must work until the result is done."""
+        """Keep a prompt's blocks from `start` on. `copy` must work until the result is done.
+
+        `cap` is how many bytes the tenant's plan lets it park.
+        """
         if not self.ledger.total:
             return None
         self.expire(now)
         has_time = self._spilled - self._written <= BACKLOG_BYTES
+        run_blocks = max(1, int(min(self._run_blocks, cap / 8 / self.block_bytes)))
         chain, fresh = [], {}
         for run, places in list(self._index.cover(hashes)):
             if places.stop <= start:
@@ -67,14 +73,14 @@ class Store:
                     self._discard([self.ledger.remove(run)])
                 elif run:  # renewing all of it would keep another prompt's end for ever
                     self._index.behead(run, len(places))
-                for first in range(max(start, places.start), places.stop, self._run_blocks):
-                    part = range(first, min(first + self._run_blocks, places.stop))
+                for first in range(max(start, places.start), places.stop, run_blocks):
+                    part = range(first, min(first + run_blocks, places.stop))
                     new = Run(handle, digests_of(hashes[first : part.stop]), len(part))
                     chain.append(new)
                     self._index.add(new)
                     fresh[new] = part
 
-        self._discard(self.ledger.keep(handle, chain, now))
+        self._discard(self.ledger.keep(handle, chain, now, cap))
         for run, part in fresh.items():
             self._copied = self._copier.submit(self._copy, run, partial(copy, part))
         resident = [run for run in chain if run in self.ledger and not run.file]
