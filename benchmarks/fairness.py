@@ -11,7 +11,7 @@ import random
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, median
@@ -93,14 +93,17 @@ def measure(appliance, burst, delay):
     }
 
 
-def start(folder, patches):
-    folder.mkdir()
-    appliance = Appliance(folder, SMOLLM2, patches, "max_context = 2048\n")
-    (plans := folder / "plans.toml").write_text("[plans.default]\nconcurrency = 1000\n")
-    appliance.start().operator("plans", plans)
-    appliance.tokens = {name: appliance.onboard(name) for name in ("burst", *OTHERS)}
-    asyncio.run(trial(appliance, 4, 0))
-    return appliance
+@contextmanager
+def serving(patches):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Appliance(Path(folder), SMOLLM2, patches, "max_context = 2048\n")) as appliance,
+    ):
+        (plans := Path(folder) / "plans.toml").write_text("[default]\nconcurrency = 1000\n")
+        appliance.start().operator("plans", plans)
+        appliance.tokens = {name: appliance.onboard(name) for name in ("burst", *OTHERS)}
+        asyncio.run(trial(appliance, 4, 0))
+        yield appliance
 
 
 def main():
@@ -115,11 +118,8 @@ def main():
         no_proxy="127.0.0.1",
     )
     found = {}
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        appliances = {
-            queue: stack.enter_context(closing(start(Path(folder) / queue, patches)))
-            for queue, patches in QUEUES.items()
-        }
+    with ExitStack() as stack:
+        appliances = {queue: stack.enter_context(serving(QUEUES[queue])) for queue in QUEUES}
         for burst in options.bursts:
             for turn in range(options.rounds):
                 delay = DELAYS[turn % len(DELAYS)]
