@@ -66,6 +66,8 @@ def moment(text: str | None) -> datetime:
 
 def printable(text: str) -> str:
     """Some of what is shown comes from an unverified server, which must not steer the terminal."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 

@@ -1,11 +1,14 @@
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from keyturn.cli import accounts
+from keyturn.cli import accounts, backup
 from keyturn.cli.common import Json, Policy, Ttl, Url, group, progress, seconds, show
+from keyturn.errors import InputError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INVITE_COLUMNS = "name", "plan", "invite"
 
 app = group("Set up an appliance, and manage its tenants.")
 
@@ -27,19 +30,39 @@ def init(
 
 @app.command()
 def invite(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="What you call this tenant.")],
-    plan: Annotated[str, typer.Option(help="Recorded with the tenant.")] = "default",
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="NAME...", help="What you call each tenant.")
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--file", metavar="FILE", help="CSV: a name on each line, and perhaps a plan."
+        ),
+    ] = None,
+    plan: Annotated[str, typer.Option(help="For those that FILE gives none.")] = "default",
     ttl: Ttl = "7d",
     as_json: Json = False,
 ) -> None:
-    """Print a single-use invite code. Works offline."""
-    from keyturn.client import operator
+    """Print a single-use invite code, or CSV with one for each of several. Works offline."""
+    from keyturn.client import guest_list, operator
 
-    code = operator.invite(name, plan, seconds(ttl))
-    show({"invite": code}, as_json, code)
+    guests = [(name, plan) for name in names or []]
+    guests += guest_list.read_guests(file, plan) if file else []
+    if not guests:
+        raise InputError("give a NAME, or --file")
+    guest_list.refuse_repeats(guests)
+    codes = operator.invites(guests, seconds(ttl))
+    if len(codes) == 1 and not file:
+        return show({"invite": codes[0]}, as_json, codes[0])
+    # Names and codes hold nothing that CSV must quote, or that a spreadsheet takes for a formula.
+    rows = [(*guest, code) for guest, code in zip(guests, codes, strict=True)]
+    listed = [dict(zip(INVITE_COLUMNS, row, strict=True)) for row in rows]
+    return show({"invites": listed}, as_json, "\n".join(map(",".join, [INVITE_COLUMNS, *rows])))
 
 
 accounts.attach(app)
+app.command()(backup.backup)
+app.command()(backup.restore)
 
 
 @app.command()

@@ -1,21 +1,25 @@
 """What the gateway does on the operator's order. Each command checks its own arguments."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import gevent
-from flask import Flask
+from flask import Flask, Response, request
 from pydantic import ValidationError
 
 from keyturn.errors import ApiError, explain
 from keyturn.gateway import accounts, web
 from keyturn.gateway.accounts import Arguments
+from keyturn.gateway.backups import transfer
 from keyturn.gateway.desk import Desk
+from keyturn.protocol.backup import BackupArguments, RestoreArguments
 from keyturn.protocol.order import ORDER, Pooling, SharingArguments, SignedOrder
 from keyturn.runtime import call
 from keyturn_attestation.claims import Document
 
 Command = Callable[[Desk, Arguments], Document]
+Asked = TypeVar("Asked", bound=Document)
 
 
 def _sharing(desk: Desk, arguments: Arguments) -> Pooling:
@@ -37,6 +41,7 @@ COMMANDS: dict[str, Command] = {
 
 
 def attach(app: Flask, desk: Desk, commands: Mapping[str, Command]) -> None:
+    gevent.spawn(transfer.clear_scratch, desk)
     gevent.spawn(desk.departures.watch)
 
     @app.post("/v1/operator")
@@ -44,7 +49,32 @@ def attach(app: Flask, desk: Desk, commands: Mapping[str, Command]) -> None:
         order = web.document(SignedOrder, ORDER).verify(desk.operator, desk.tls_certificate)
         if order.command not in commands:
             raise ApiError(400, "invalid_request", "This appliance has no such command.", "command")
-        try:
+        with _checking_arguments():
             return commands[order.command](desk, order.arguments).model_dump()
-        except ValidationError as error:
-            raise ApiError(400, "invalid_request", explain(error), "arguments") from None
+
+    @app.get("/v1/operator/backup")
+    def backup() -> Response:
+        bearer_order(desk, "backup", BackupArguments)
+        return transfer.backup(desk)
+
+    @app.post("/v1/operator/restore")
+    def restore() -> dict[str, Any]:
+        return transfer.restore(desk, bearer_order(desk, "restore", RestoreArguments)).model_dump()
+
+
+def bearer_order(desk: Desk, command: str, arguments: type[Asked]) -> Asked:
+    """For a route whose body or answer is a file, and whose order is in `Authorization`."""
+    text = request.headers.get("authorization", "").partition(" ")[2]
+    order = SignedOrder(order=text).verify(desk.operator, desk.tls_certificate)
+    if order.command != command:
+        raise ApiError(400, "invalid_request", "This order is for another route.", "command")
+    with _checking_arguments():
+        return arguments.model_validate(order.arguments)
+
+
+@contextmanager
+def _checking_arguments() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise ApiError(400, "invalid_request", explain(error), "arguments") from None

@@ -1,7 +1,7 @@
 """The operator's state, in SQLite. The host can edit it, so nothing here may open a cache.
 
 A tenant is a key. An account is what the operator knows it by, and outlives it: `accounts.tenant`
-is empty from a reinvite until `accounts.invite` is used. No row of either is ever deleted.
+is empty from a reinvite until `accounts.invite` is used. Neither is ever forgotten.
 """
 
 import secrets
@@ -41,7 +41,7 @@ class State:
             self.db = sqlite3.connect(self.path, timeout=0.05)
             self.db.execute("PRAGMA journal_mode = WAL")
             bring_up_to_date(self.db)
-            self._load()
+            self.reload()
         except (sqlite3.Error, KeyturnError, ValidationError) as error:
             raise KeyturnError(f"cannot use {self.path}: {error}") from None
 
@@ -104,7 +104,7 @@ class State:
         return account
 
     def suspend(self, names: Iterable[str], suspended: bool) -> None:
-        with self.changing():
+        with self._changing():
             for account in self._named(names):
                 self._set(account, suspended=suspended)
 
@@ -112,18 +112,18 @@ class State:
         if plan.lower() not in self.plans:
             known = ", ".join(sorted(self.plans))
             raise ApiError(404, "plan_not_found", f"There is no plan {plan}, only: {known}.")
-        with self.changing():
+        with self._changing():
             self._set(*self._named([name]), plan=plan.lower())
 
     def remove(self, names: Iterable[str]) -> None:
-        with self.changing():
+        with self._changing():
             for account in self._named(names):
                 self._part_with_key(account, blocked=False)
                 self._set(account, removed=True, invite=None)
 
     def reinvite(self, name: str, invite: str) -> str:
         """Block the account's key, and wait for whoever brings this invite. Gives the account."""
-        with self.changing():
+        with self._changing():
             (account,) = self._named([name])
             self._part_with_key(account, blocked=True)
             self._set(account, tenant=None, invite=invite)
@@ -135,20 +135,20 @@ class State:
         if lost := {plan for (plan,) in in_use} & self.plans.keys() - {DEFAULT, *plans}:
             message = f"Tenants are on {', '.join(sorted(lost))}. Keep it, or move them first."
             raise ApiError(409, "plan_in_use", message)
-        with self.changing():
+        with self._changing():
             self.db.execute("DELETE FROM plans WHERE name != ?", (DEFAULT,))
             rows = [(name, plan.model_dump_json()) for name, plan in plans.items()]
             self.db.executemany("INSERT OR REPLACE INTO plans VALUES (?, ?)", rows)
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
+    def _changing(self) -> Iterator[None]:
         """One transaction. All greenlets share the connection, so nothing in it may yield."""
         with self.db:
             yield
-        self.revision += 1
-        self._load()
+        self.reload()
 
-    def _load(self) -> None:
+    def reload(self) -> None:
+        self.revision += 1
         rows = self.db.execute("SELECT name, limits FROM plans")
         defined = {name: Plan.model_validate_json(limits) for name, limits in rows}
         self.plans = {DEFAULT: Plan()} | defined
