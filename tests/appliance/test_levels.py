@@ -137,7 +137,7 @@ def test_only_the_identity_key_changes_the_level(onboard, state, line):
 
     onboard()
     key_file = KeyStore("a").read()
-    for signer in (key_file.releaser, operator._read_key()):
+    for signer in (key_file.releaser, operator.read_key()):
         with pytest.raises(ApiError, match="signature fails"):
             bring(signer)
     assert state("status")[0] == "private"
@@ -234,7 +234,7 @@ def test_only_the_operators_order_for_this_gateway_is_obeyed(onboard, host, line
         return Order(**{"gateway": gateway, "command": "sharing"} | changes)
 
     onboard()
-    key, tenant, stop = operator._read_key(), KeyStore("a").read(), {"pooling": False}
+    key, tenant, stop = operator.read_key(), KeyStore("a").read(), {"pooling": False}
     for other in (
         order(arguments=stop).sign(tenant.identity),
         tokens.issue(tenant, None, 60).sign(tenant.identity),

@@ -1,7 +1,10 @@
 """An appliance's operator and its tenants in this process, which is quicker than one for each."""
 
+import hashlib
 import json
 from contextlib import closing
+
+from keyturn.protocol.holdings import file_name, version
 
 from keyturn.client import operator
 from keyturn.client.keyfile import KeyStore
@@ -39,8 +42,10 @@ class Office:
         """The handles of all keys in the stub engine."""
         return set(self.appliance.post(token).json()["keys"])
 
-    def adapter_file(self, name):
+    def adapter_file(self, name, content=b"sealed"):
+        """Named as the engine names one, and ahead of the tenant's record."""
         folder = self.appliance.home.path / "adapters" / KeyStore(name).read().tenant_id
         folder.mkdir(exist_ok=True)
-        (folder / "file").write_bytes(b"sealed")
-        return folder / "file"
+        path = folder / file_name("a" * 32, version(1, hashlib.sha256(content).hexdigest()))
+        path.write_bytes(content)
+        return path

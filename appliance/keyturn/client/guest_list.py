@@ -31,6 +31,8 @@ def read_guests(path: Path, default_plan: str) -> list[Guest]:
     for line, cells in rows:
         name, plan = (cells[column] if column < len(cells) else "" for column in columns)
         try:
+            if {name.lower(), plan.lower()} & _NAME_HEADINGS and "plan" in map(str.lower, cells):
+                raise InputError("headings belong in the first row, with no title above them")
             if any(cells[len(headings) if named else 2 :]):
                 raise InputError("it has more cells than a name and a plan, or than the headings")
             guests.append((checked(name), checked(plan or default_plan)))

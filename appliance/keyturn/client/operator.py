@@ -66,7 +66,7 @@ def invite(name: str, plan: str, lifetime: float) -> str:
 
 def invites(guests: Iterable[tuple[str, str]], lifetime: float) -> list[str]:
     """A code for each name and plan."""
-    key, expiry = _read_key(), _expiry(lifetime)
+    key, expiry = read_key(), _expiry(lifetime)
     return [
         Invite(id=secrets.token_hex(16), name=checked(name), plan=checked(plan), exp=expiry).sign(
             key
@@ -85,7 +85,7 @@ class Console:
     """A verified appliance that obeys this `operator.key`. One attestation serves many orders."""
 
     def __init__(self, url: str, policy: Path) -> None:
-        self._key = _read_key()
+        self._key = read_key()
         self.line = Line(appliance_url(url), read_once(policy))
         self.statement = self.line.attested.statement
         if (obeyed := self.statement.operator) != operator_pin(public_key(self._key)):
@@ -154,7 +154,7 @@ def _expiry(lifetime: float) -> int:
     return math.ceil(time.time() + lifetime)
 
 
-def _read_key() -> bytes:
+def read_key() -> bytes:
     if not (path := home() / "operator.key").exists():
         raise InputError(f"there is no {path}; run `keyturn operator init`, or copy the key here")
     return read_json(path, OperatorKey).key

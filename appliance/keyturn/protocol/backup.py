@@ -6,7 +6,7 @@ The first holds the format's version, and the last the digest of all the bytes b
 import hashlib
 import re
 import tarfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -17,7 +17,7 @@ from keyturn_attestation.claims import Document
 
 VERSION = 1
 STATE = "state.db"
-ADAPTER = re.compile("adapters/[0-9a-f]{64}/[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+ADAPTER = re.compile("adapters/[0-9a-f]{64}/[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 MEDIA_TYPE = "application/x-tar"
 CHUNK = 1 << 18
 
@@ -75,17 +75,17 @@ def unpack(chunks: Iterable[bytes]) -> Iterator[Member]:
         raise invalid_backup("it is some other archive")
     if b"".join(source.content(first.size)) != b"%d\n" % VERSION:
         raise invalid_backup("its format is from a later release")
-    allowed: Callable[[str], object] = STATE.__eq__
+    has_state = False
     while True:
         ending, header = _ending(source.digest.hexdigest()), source.header()
-        if header.name == _LAST and allowed == ADAPTER.fullmatch:
+        if header.name == _LAST and has_state:
             break
-        if not allowed(header.name):
+        if not (ADAPTER.fullmatch(header.name) if has_state else header.name == STATE):
             raise invalid_backup("it holds a file that does not belong")
         yield Member(header.name, header.size, content := source.content(header.size))
         for _ in content:  # what the caller has skipped
             pass
-        allowed = ADAPTER.fullmatch
+        has_state = True
     if source.read(len(ending) - _BLOCK) != ending[_BLOCK:] or source.has_more():
         raise invalid_backup("it is damaged")
 
@@ -93,7 +93,7 @@ def unpack(chunks: Iterable[bytes]) -> Iterator[Member]:
 def _framed(member: Member) -> Iterator[bytes]:
     header = tarfile.TarInfo(member.name)
     header.size, header.mode = member.size, 0o600
-    yield header.tobuf(tarfile.USTAR_FORMAT)
+    yield header.tobuf(tarfile.GNU_FORMAT)
     yield from member.chunks
     if padding := -member.size % _BLOCK:
         yield bytes(padding)
@@ -104,7 +104,7 @@ def _ending(digest: str) -> bytes:
 
 
 class _Source:
-    """tarfile's own reader would follow links and extended headers, and miss a cut between files."""
+    """tarfile's own reader would take links and any extension, and miss a cut between files."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks, self._pending = filter(None, chunks), bytearray()
@@ -112,7 +112,11 @@ class _Source:
 
     def header(self, otherwise: str = "it is damaged") -> tarfile.TarInfo:
         try:
-            header = tarfile.TarInfo.frombuf(self.read(_BLOCK), "ascii", "replace")
+            header = self._block()
+            if header.type == tarfile.GNUTYPE_LONGNAME and 0 < header.size <= _BLOCK:
+                name = b"".join(self.content(header.size)).rstrip(b"\0")
+                header = self._block()
+                header.name = name.decode("ascii", "replace")
         except tarfile.HeaderError:
             raise invalid_backup(otherwise) from None
         if header.type != tarfile.REGTYPE or header.size < 0:
@@ -136,3 +140,6 @@ class _Source:
 
     def has_more(self) -> bool:
         return bool(self._pending or next(self._chunks, b""))
+
+    def _block(self) -> tarfile.TarInfo:
+        return tarfile.TarInfo.frombuf(self.read(_BLOCK), "ascii", "replace")

@@ -1,5 +1,6 @@
 """Taking in an unpacked backup, its state and its adapters together."""
 
+import hashlib
 import os
 import sqlite3
 from contextlib import ExitStack, closing, suppress
@@ -9,6 +10,7 @@ from keyturn.files import private_folder
 from keyturn.gateway.backups.checking import check
 from keyturn.gateway.backups.merging import LIVE, merge
 from keyturn.protocol.backup import STATE, Restored
+from keyturn.protocol.holdings import NONE, WAITING
 from keyturn.protocol.record import Record
 from keyturn.protocol.signing import BadSignature
 
@@ -23,38 +25,47 @@ def restore_from(unpacked: Path, state: Path, adapters: Path) -> Restored:
         ExitStack() as undo,
     ):
         check(backup)
-        for file in unpacked.glob("adapters/*/*"):
+        lacking = [file for file in unpacked.glob("adapters/*/*") if _is_lacking(file, adapters)]
+        for file in lacking:
             _sync(file)
         with db:
             db.execute("BEGIN IMMEDIATE")
             returned, left_out = merge(db, backup)
-            placed = _place_adapters(db, unpacked / "adapters", adapters, undo)
+            wanted = [file for file in lacking if _is_wanted(file, db)]
+            for file in wanted:
+                target = private_folder(adapters / file.parent.name) / file.name
+                undo.callback(file.replace(target).unlink, missing_ok=True)
+            for folder in {adapters, *(adapters / file.parent.name for file in wanted)}:
+                _sync(folder)
         undo.pop_all()
-    return Restored(returned=returned, left_out=left_out, adapter_files=placed)
+    return Restored(returned=returned, left_out=left_out, adapter_files=len(wanted))
 
 
-def _place_adapters(db: sqlite3.Connection, source: Path, adapters: Path, undo: ExitStack) -> int:
-    placed = 0
-    for folder in source.glob("*"):
-        row = db.execute(
-            f"SELECT record FROM tenants WHERE id = ?1 AND EXISTS ({LIVE} AND tenant = ?1)",
-            (folder.name,),
-        ).fetchone()
-        for file in folder.iterdir() if row and _keeps_adapters(row[0]) else ():
-            target = private_folder(adapters / folder.name) / file.name
-            with suppress(FileExistsError):
-                target.hardlink_to(file)
-                undo.callback(target.unlink, missing_ok=True)
-                _sync(target.parent)
-                placed += 1
-    _sync(adapters)
-    return placed
+def _is_lacking(file: Path, adapters: Path) -> bool:
+    """Whether it is whole, and the appliance's own copy is missing or damaged."""
+    names = {file.name, file.name.removesuffix(WAITING)}
+    own = (adapters / file.parent.name / name for name in names)
+    return not any(map(_is_whole, own)) and _is_whole(file)
 
 
-def _keeps_adapters(record: str) -> bool:
+def _is_whole(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.stem.endswith(hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def _is_wanted(file: Path, db: sqlite3.Connection) -> bool:
+    """Not if its tenant has left, or has since replaced, removed or erased it."""
+    query = f"SELECT record FROM tenants WHERE id = ?1 AND EXISTS ({LIVE} AND tenant = ?1)"
+    if not (row := db.execute(query, (file.parent.name,)).fetchone()):
+        return False
+    holdings, (name_id, _, version) = NONE, file.stem.partition("-")
     with suppress(BadSignature):
-        return not Record.unverified(record).erased
-    return True
+        if (record := Record.unverified(row[0])).erased:
+            return False
+        holdings = record.adapters
+    return version >= holdings.version_of(name_id)
 
 
 def _sync(path: Path) -> None:

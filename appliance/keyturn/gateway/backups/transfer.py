@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import gevent
 from flask import Response, request
@@ -32,6 +33,7 @@ from keyturn.protocol.backup import (
     pack,
     unpack,
 )
+from keyturn.protocol.holdings import WAITING
 
 SCRATCH = ".backups"  # among the adapters, so that a file moves into place without a copy
 SPARE_BYTES = 64 << 20  # of the disk, for the state's own writes
@@ -90,27 +92,37 @@ def _snapshot(state: Path, copy: Path) -> list[str]:
 
 
 def _files(state: Path, adapters: Path, tenants: list[str]) -> Iterator[Member]:
-    yield from _member(STATE, state)
+    with state.open("rb") as file:
+        yield _member(STATE, file)
     for tenant in sorted(aside(lambda: {path.name for path in adapters.iterdir()} & {*tenants})):
-        # A tenant may delete a file meanwhile, and then has no use for it.
-        with suppress(FileNotFoundError):
-            for path in sorted((adapters / tenant).iterdir()):
-                if ADAPTER.fullmatch(name := f"adapters/{tenant}/{path.name}"):
+        with ExitStack() as opened:
+            for name, file in aside(partial(_open_all, adapters / tenant, opened)).items():
+                yield _member(name, file)
+
+
+def _open_all(folder: Path, opened: ExitStack) -> dict[str, BinaryIO]:
+    """All at once, so that the tenant can replace or delete them while they are being sent.
+
+    The host owns these folders, and must not have a link lead to the VM's own files.
+    """
+    files: dict[str, BinaryIO] = {}
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with suppress(FileNotFoundError):
+        opened.callback(os.close, inside := os.open(folder, flags))
+        for entry in sorted(os.scandir(inside), key=lambda entry: entry.name):
+            name = f"adapters/{folder.name}/{entry.name}"
+            if ADAPTER.fullmatch(name) and entry.is_file(follow_symlinks=False):
+                for candidate in (entry.name, entry.name.removesuffix(WAITING)):  # if just renamed
                     with suppress(FileNotFoundError):
-                        yield from _member(name, path)
-        gevent.sleep(0)
+                        number = os.open(candidate, flags, dir_fd=inside)
+                        files[name] = opened.enter_context(os.fdopen(number, "rb"))
+                        break
+    return files
 
 
-def _member(name: str, path: Path) -> Iterator[Member]:
-    """The host owns these folders, and must not have a link lead to the VM's own files."""
-    folder = os.open(path.parent, os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        opened = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-    finally:
-        os.close(folder)
-    with open(opened, "rb") as file:
-        size = os.fstat(opened).st_size
-        yield Member(name, size, (file.read(min(CHUNK, left)) for left in range(size, 0, -CHUNK)))
+def _member(name: str, file: BinaryIO) -> Member:
+    size = os.fstat(file.fileno()).st_size
+    return Member(name, size, (file.read(min(CHUNK, left)) for left in range(size, 0, -CHUNK)))
 
 
 def _upload(signed: RestoreArguments) -> Iterator[bytes]:
