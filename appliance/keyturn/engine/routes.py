@@ -8,8 +8,9 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
+from starlette.types import Receive, Scope, Send
 
-from keyturn.engine.answers import answer
+from keyturn.engine.answers import Answer, read_question
 from keyturn.engine.keyring import Keyring
 from keyturn.engine.sharing.items import items_of, preamble
 from keyturn.engine.ticket import Ticket
@@ -58,7 +59,7 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
 
     async def generate(request: Request) -> Any:
         schema, handler = generators[request.url.path]
-        asked, request_id = await request.json(), secrets.token_hex(16)
+        asked, request_id = await read_question(request), secrets.token_hex(16)
         key, member = admit(request)
         tenant, plan = request.headers[TENANT_HEADER], _plan(request.headers[PLAN_HEADER])
         salts = [asked.pop(name, None) for name in ("cache_salt", "prompt_cache_key")]
@@ -76,10 +77,10 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
                 raise ApiError(400, "invalid_request", explain(error)) from None
             return await handler(body, request)
 
-        async def respond(*connection: Any) -> None:
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            answer = Answer(request, send, echo_only=asked.get("max_tokens") == 0)
             async with app.state.adapters.using(tenant, asked["model"]) as adapter:
-                response = await answer(request, request_id, key, partial(run, adapter))
-                await response(*connection)
+                await answer.give(request_id, key, partial(run, adapter))
 
         return respond
 

@@ -10,6 +10,8 @@ from keyturn.gateway import generation, models, orders, web
 from keyturn.gateway.access import Access
 from keyturn.gateway.batching import Batcher
 from keyturn.gateway.desk import Desk
+from keyturn.gateway.ledger import Ledger
+from keyturn.gateway.metering import Office
 from keyturn.gateway.reception import Reception
 from keyturn.gateway.state import State
 from keyturn.protocol import limits
@@ -39,7 +41,8 @@ def create_app(
     app.url_map.merge_slashes = False
     app.config["PROVIDE_AUTOMATIC_OPTIONS"] = False
     app.register_error_handler(Exception, web.error_response)
-    generation.attach(app, desk)
+    office = Office(Ledger(state, clock))
+    generation.attach(app, desk, office)
     models.attach(app, desk)
     orders.attach(app, desk, orders.COMMANDS)
 

@@ -1,37 +1,54 @@
 """The chat and completions routes."""
 
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 
 from flask import Flask, Response, request
 
+from keyturn.errors import ApiError, engine_unavailable, key_withdrawn
 from keyturn.gateway import web
 from keyturn.gateway.desk import Desk
-from keyturn.gateway.relay import Relay
+from keyturn.gateway.metering import Meter, Office
+from keyturn.gateway.relay import DONE, Relay
 from keyturn.gateway.schemas import Chat, Completion, Generation
 from keyturn.protocol import limits
 
 
-def attach(app: Flask, desk: Desk) -> None:
+def attach(app: Flask, desk: Desk, office: Office) -> None:
     def generate(schema: type[Generation]) -> Response:
         token = desk.authenticate()
         generation = schema.parse(web.body(limits.GENERATION))
         body, client = generation.for_engine(), request.environ["gunicorn.socket"]
         recheck = partial(desk.access.recheck, token)
+        meter = Meter(office, desk.access.account(token), desk.access.plan(token), token)
 
         def relay(named: dict[str, str]) -> Response:
             with ExitStack() as cleanup:
-                engine = cleanup.enter_context(closing(Relay(desk.runtime.engine, client)))
+                engine = cleanup.enter_context(closing(Relay(desk.runtime.engine, client, meter)))
                 if not generation.stream:
                     reply = engine.whole(schema.route, body, named)
                     recheck()
+                    meter.end()
                     return Response(reply, mimetype=web.JSON)
-                events = engine.stream(schema.route, body, named, recheck)
+                events = engine.stream(schema.route, body, named, generation.choices)
+                # vLLM checks some of a request only as it starts, so the status waits for an event.
+                events = _delivered(chain([next(events)], events), meter, recheck)
                 response = Response(events, mimetype="text/event-stream")
+                response.call_on_close(meter.abandon)
                 response.call_on_close(cleanup.pop_all().close)
                 return response
 
-        return desk.as_tenant(token, relay)
+        try:
+            meter.enter(generation.choices, _states_length(generation))
+            response = desk.as_tenant(token, relay)
+        except Exception as error:
+            response = web.error_response(error)
+            meter.end(response.status_code)
+        response.headers.update(meter.headers())
+        return response
 
     @app.post(Chat.route)
     def chat() -> Response:
@@ -40,3 +57,31 @@ def attach(app: Flask, desk: Desk) -> None:
     @app.post(Completion.route)
     def completion() -> Response:
         return generate(Completion)
+
+
+def _states_length(generation: Generation) -> bool:
+    lengths = generation.max_tokens, getattr(generation, "max_completion_tokens", None)
+    return lengths != (None, None)
+
+
+def _delivered(
+    events: Iterator[bytes], meter: Meter, recheck: Callable[[], None]
+) -> Iterator[bytes]:
+    """The meter ends before the last event, so whoever has that finds its slot free."""
+    try:
+        for event in events:
+            recheck()
+            meter.deliver()
+            yield event
+    except ApiError as error:
+        # With part of the answer sent, it is too late to begin again under the newer record.
+        failure = key_withdrawn() if error.code == "stale_record" else error
+    except Exception:
+        logging.getLogger("keyturn").exception("a stream failed")
+        failure = engine_unavailable()
+    else:
+        meter.end()
+        yield DONE
+        return
+    meter.end(failure.status)
+    yield failure.event()

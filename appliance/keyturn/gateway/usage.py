@@ -28,7 +28,7 @@ CREATE TABLE usage (
 """
 COUNTS = ("requests", "completed", "prompt_tokens", "completion_tokens")
 
-_ADD_METER = """
+ADD_METER = """
 INSERT INTO meters (account, user, label) VALUES (?, ?, ?)
 ON CONFLICT DO UPDATE SET label = excluded.label WHERE label IS NULL AND excluded.label IS NOT NULL
 """
@@ -36,11 +36,12 @@ _ADD_ROW = """
 INSERT INTO usage SELECT id, ?3, ?4, ?5, ?6, ?7, ?8 FROM meters WHERE account = ?1 AND user = ?2
 ON CONFLICT DO UPDATE SET
 """
+ADD_COUNTS = _ADD_ROW + ", ".join(f"{name} = {name} + excluded.{name}" for name in COUNTS)
 _KEEP_LARGER = _ADD_ROW + ", ".join(f"{name} = max({name}, excluded.{name})" for name in COUNTS)
 
 
 def merge(db: sqlite3.Connection, backup: sqlite3.Connection) -> None:
     """Take in a backup's usage, within the caller's transaction. Nothing is counted twice."""
-    db.executemany(_ADD_METER, backup.execute("SELECT account, user, label FROM meters"))
+    db.executemany(ADD_METER, backup.execute("SELECT account, user, label FROM meters"))
     rows = f"SELECT account, user, hour, run, {', '.join(COUNTS)} FROM usage, meters ON id = meter"
     db.executemany(_KEEP_LARGER, backup.execute(rows))

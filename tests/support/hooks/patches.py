@@ -18,12 +18,11 @@ def careless_libraries(process, scratch):
     """Libraries that print and log prompts, and a worker that raises one mid-request on cue."""
     if process != "engine":
         return
-    from starlette.requests import Request
-
+    from keyturn.engine import routes
     from keyturn.engine.request_keys import RequestKeys
     from keyturn_kernels.attention import Attention
 
-    prompts, read_json, assign, attend = [], Request.json, RequestKeys.assign, Attention.decode
+    prompts, read_json, assign, attend = [], routes.read_question, RequestKeys.assign, Attention.decode
 
     def spill(text):
         print(text, flush=True)
@@ -45,7 +44,7 @@ def careless_libraries(process, scratch):
             raise RuntimeError(f"cannot attend to {prompts}")
         return attend(*args)
 
-    Request.json, RequestKeys.assign = spilling_json, spilling_assign
+    routes.read_question, RequestKeys.assign = spilling_json, spilling_assign
     Attention.decode = failing_attend
 
 
@@ -137,7 +136,7 @@ def no_disconnect_watch(process, scratch):
     def change():
         from keyturn.gateway import relay
 
-        relay._hang_up_with = lambda client, engine: None
+        relay._hang_up_with = lambda *args: None
 
     _in_gateway_worker(process, change)
 

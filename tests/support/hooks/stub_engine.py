@@ -1,6 +1,7 @@
 """The engine's real routes and keyring over a scripted model, for quick tests and benchmarks.
 
-The prompt picks the script. Every answer reports what reached the engine.
+The prompt picks the script. Every answer reports what reached the engine. A prompt's tokens are its
+words, and an answer has three unless the request or the script says otherwise.
 """
 
 import asyncio
@@ -14,12 +15,13 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict
 
 from keyturn import logs
-from keyturn.engine import routes
+from keyturn.engine import counting, routes
 from keyturn.engine.keyring import Keyring
 from keyturn.engine.sharing.switch import Switch
 from keyturn.engine.ticket import Ticket
 from keyturn.files import home
 
+CONTEXT = 1 << 20
 SECRET = "another tenant's prompt"
 running = set()  # request ids
 keys = set()  # handles
@@ -47,9 +49,23 @@ class Anything(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
-def event(finish_reason=None, text="x"):
-    choice = {"index": 0, "delta": {"content": text}, "text": text, "finish_reason": finish_reason}
-    return f"data: {json.dumps({'choices': [choice]})}\n\n"
+def event(finish_reason=None, text="x", index=0):
+    """Each is one token, but for the one that ends a choice."""
+    counting.current.get().add(finish_reason is None)
+    choice = {"index": index, "delta": {"content": text}, "text": text}
+    return f"data: {json.dumps({'choices': [choice | {'finish_reason': finish_reason}]})}\n\n"
+
+
+async def admitted(script, body):
+    """The prompt's tokens, the number of choices, and the length of each."""
+    tally, n = counting.current.get(), body.get("n", 1)
+    stated = body.get("max_completion_tokens", body.get("max_tokens"))
+    prompts = body.get("prompt") or [" ".join(str(m.get("content")) for m in body["messages"])]
+    sizes = [len(prompt.split() if isinstance(prompt, str) else prompt) for prompt in prompts]
+    for size in sizes:
+        tally.expect(size, n, CONTEXT if stated is None else stated)
+    length = await tally.grant()
+    return sum(sizes), n * len(sizes), min(length, 3) if stated is None and script != "long" else length
 
 
 @contextmanager
@@ -68,9 +84,10 @@ async def wait_if_told(script, body):
 
 
 async def stream(script, body):
+    prompt_tokens, choices, length = await admitted(script, body)
     with counted(body):
-        for _ in range(body.get("max_tokens", 3)):
-            yield event()
+        for position in range(choices * length):
+            yield event(index=position % choices)
         await asyncio.sleep(0.05 * (script in ("cut", "unfinished", "error", "abort")))
         while script in ("endless", "flood"):
             text = "x" if Ticket.of(body["vllm_xargs"]).handle in keys else "?"
@@ -82,24 +99,37 @@ async def stream(script, body):
         if script == "error":
             yield f"data: {json.dumps({'error': {'message': SECRET, 'code': 500}})}\n\n"
         if script not in ("cut", "unfinished"):
-            yield event("abort" if script == "abort" else "stop")
+            for index in range(choices - (script == "one short")):
+                yield event("abort" if script == "abort" else "stop", index=index)
+        if body.get("stream_options", {}).get("include_usage"):
+            yield f"data: {json.dumps({'choices': [], 'usage': usage(prompt_tokens)})}\n\n"
         if script != "cut":
             yield "data: [DONE]\n\n"
 
 
+def usage(prompt_tokens):
+    generated = counting.current.get().generated
+    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": generated}
+    return counts | {"total_tokens": prompt_tokens + generated}
+
+
 async def generate(parsed, request):
     body = parsed.model_dump()
-    script = body["messages"][-1]["content"] if "messages" in body else body["prompt"][0]
+    script = body["messages"][-1].get("content") if "messages" in body else body["prompt"][0]
     if body.get("stream"):
         return StreamingResponse(stream(script, body))
+    prompt_tokens, choices, length = await admitted(script, body)
+    if script == "refused":
+        return JSONResponse({"error": {"message": "no", "code": 400, "param": "a"}}, 400)
     if script == "error":
         return JSONResponse({"error": {"message": SECRET, "code": 500, "param": None}}, 500)
+    counting.current.get().add(choices * length)
     with counted(body):
         await wait_if_told(script, body)
     if script == "slow":
         await asyncio.sleep(5)
     choice = {"index": 0, "message": {"role": "assistant", "content": "x"}, "finish_reason": "stop"}
-    answer = {"choices": [choice], "running": len(running)}
+    answer = {"choices": [choice], "usage": usage(prompt_tokens), "running": len(running)}
     if script != "quiet":
         answer |= {"body": body, "headers": dict(request.headers), "keys": list(keys)}
     return JSONResponse(answer)

@@ -1,0 +1,123 @@
+"""Writing usage down.
+
+A commit here reaches the kernel, which outlives a killed process, but does not wait for the disk.
+What cannot be written stays in memory until it can.
+"""
+
+import logging
+import secrets
+import sqlite3
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import add
+from typing import NamedTuple
+
+import gevent
+
+from keyturn.errors import ApiError
+from keyturn.gateway.state import State
+from keyturn.gateway.usage import ADD_COUNTS, ADD_METER, COUNTS
+from keyturn.protocol.tokens import Token
+from keyturn.protocol.usage import HOUR
+
+MAX_UNWRITTEN = 20_000  # rows. Writing them all holds the worker up for a fifth of a second.
+RETRY_SECONDS = 1
+
+log = logging.getLogger("keyturn")
+
+
+class Place(NamedTuple):
+    account: str
+    user: str
+    label: str | None
+    hour: int
+
+
+@dataclass(slots=True)
+class Entry:
+    """What has been recorded of one request."""
+
+    place: Place
+    requests: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Ledger:
+    def __init__(self, state: State, clock: Callable[[], float]) -> None:
+        (_, _, self.path), *_ = state.db.execute("PRAGMA database_list")
+        self._db = sqlite3.connect(self.path, timeout=0)
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        self._clock, self._run = clock, secrets.randbits(47)
+        self._retry: gevent.Greenlet | None = None
+        self.unwritten: dict[Place, tuple[int, ...]] = {}
+        self.running: Counter[Place] = Counter()  # recorded in part, and no failure so far
+
+    def entry(self, account: str, token: Token) -> Entry:
+        """All of a request counts in the hour in which it is admitted."""
+        return Entry(Place(account, token.uid or "", token.label, int(self._clock() // HOUR)))
+
+    def advance(self, entry: Entry, prompt_tokens: int, completion_tokens: int) -> None:
+        if not entry.requests:
+            self.running[entry.place] += 1
+        self._record(entry, prompt_tokens, completion_tokens, completed=False)
+
+    def close(
+        self, entry: Entry, prompt_tokens: int, completion_tokens: int, completed: bool
+    ) -> None:
+        if entry.requests:
+            self.running[entry.place] -= 1
+            if not self.running[entry.place]:
+                del self.running[entry.place]
+        self._record(entry, prompt_tokens, completion_tokens, completed)
+
+    def require_room(self) -> None:
+        if len(self.unwritten) >= MAX_UNWRITTEN:
+            raise _unwritable()
+
+    def require_written(self) -> None:
+        if not self.write():
+            raise _unwritable()
+
+    def write(self) -> bool:
+        """Whether all is now on disk. If not, it keeps trying."""
+        try:
+            with self._db:
+                for (account, user, label, hour), counts in self.unwritten.items():
+                    self._db.execute(ADD_METER, (account, user, label))
+                    self._db.execute(ADD_COUNTS, (account, user, hour, self._run, *counts))
+        except sqlite3.Error as error:
+            if self._retry is None:
+                log.error("usage waits in memory: %s", getattr(error, "sqlite_errorname", "failed"))
+                self._retry = gevent.spawn(self._keep_trying)
+            return False
+        self.unwritten.clear()
+        return True
+
+    def _record(
+        self, entry: Entry, prompt_tokens: int, completion_tokens: int, completed: bool
+    ) -> None:
+        more = (
+            1 - entry.requests,
+            completed,
+            prompt_tokens - entry.prompt_tokens,
+            completion_tokens - entry.completion_tokens,
+        )
+        entry.requests = 1
+        entry.prompt_tokens, entry.completion_tokens = prompt_tokens, completion_tokens
+        before = self.unwritten.get(entry.place, (0,) * len(COUNTS))
+        self.unwritten[entry.place] = tuple(map(add, before, more))
+        if self._retry is None:
+            self.write()
+
+    def _keep_trying(self) -> None:
+        while self.unwritten:
+            gevent.sleep(RETRY_SECONDS)
+            self.write()
+        self._retry = None
+        log.info("usage is on disk again")
+
+
+def _unwritable() -> ApiError:
+    return ApiError(503, "state_unavailable", "The appliance cannot record usage. Try again.")

@@ -1,0 +1,103 @@
+"""One generation's way through its plan, and what it is charged."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from keyturn.gateway.ledger import Entry, Ledger
+from keyturn.gateway.metrics import Metrics
+from keyturn.gateway.refusals import rate_limit_headers, refusal
+from keyturn.gateway.state import Account
+from keyturn.protocol.tokens import Token
+from keyturn_policies.limiter import Limiter, OverPlan, Reservation, Size, allowance
+from keyturn_policies.plans import Plan
+
+UNRECORDED_TOKENS = 32  # a stream delivers fewer than this beyond what is on disk
+
+
+@dataclass(frozen=True)
+class Office:
+    """What all meters share."""
+
+    ledger: Ledger
+    limiter: Limiter = field(default_factory=lambda: Limiter(time.monotonic))
+    metrics: Metrics = field(default_factory=Metrics)
+
+
+class Meter:
+    def __init__(self, office: Office, account: Account, plan: Plan, token: Token) -> None:
+        self.generated = 0
+        self.abandoned = False
+        self._office, self._account, self._plan, self._token = office, account, plan, token
+        self._has_slot = self._ended = self._delivering = self._states_length = False
+        self._prompt_tokens = 0
+        self._reservation: Reservation | None = None
+        self._entry: Entry | None = None
+
+    def enter(self, choices: int, states_length: bool) -> None:
+        """Take a slot, which `end` gives back."""
+        self._office.ledger.require_room()
+        with self._refusing():
+            self._office.limiter.enter(self._account.id, self._plan, choices)
+        self._has_slot, self._states_length = True, states_length
+        self._office.metrics.in_flight.inc()
+
+    def admit(self, size: Size) -> int:
+        """Reserve all that the request could use. Returns the tokens that each choice may have."""
+        limiter = self._office.limiter
+        if self._reservation:  # a rotation has cut it short, and it begins again
+            limiter.settle(self._reservation, 0, requests=0)
+        self._reservation = self._entry = None
+        with self._refusing():
+            each = allowance(self._plan, size, self._states_length)
+            most = size.prompt_tokens + size.choices * each
+            self._reservation = limiter.reserve(self._account.id, self._plan, most)
+        self._entry = self._office.ledger.entry(self._account.id, self._token)
+        self._prompt_tokens = size.prompt_tokens
+        return each
+
+    def deliver(self) -> None:
+        """Before each event of a stream."""
+        assert self._entry
+        unrecorded = self.generated - self._entry.completion_tokens
+        if not self._delivering or unrecorded >= UNRECORDED_TOKENS:
+            self._delivering = True
+            self._office.ledger.advance(self._entry, self._prompt_tokens, self.generated)
+
+    def abandon(self) -> None:
+        """When the connection is done with. Does nothing after `end`."""
+        self.abandoned = True
+        self.end(499)
+
+    def end(self, status: int = 200) -> None:
+        """Before the answer's last byte."""
+        if self._ended:
+            return
+        self._ended, office = True, self._office
+        if self._has_slot:
+            office.limiter.leave(self._account.id)
+            office.metrics.in_flight.dec()
+        # A prompt is free only if it was the appliance that did nothing with it.
+        worked = status == 200 or self.generated or self._delivering or self.abandoned
+        prompt_tokens = self._prompt_tokens if worked and self._entry else 0
+        if self._reservation:
+            office.limiter.settle(self._reservation, prompt_tokens + self.generated)
+        if not self._entry or (status < 500 and not worked):
+            office.metrics.count(self._account.plan, "limited" if status == 429 else "refused")
+            return
+        office.ledger.close(self._entry, prompt_tokens, self.generated, completed=status == 200)
+        outcome = "completed" if status == 200 else "abandoned" if self.abandoned else "failed"
+        office.metrics.count(self._account.plan, outcome, prompt_tokens, self.generated)
+
+    def headers(self) -> dict[str, str]:
+        left = self._office.limiter.left(self._account.id, self._plan)
+        return rate_limit_headers(self._plan, left)
+
+    @staticmethod
+    @contextmanager
+    def _refusing() -> Iterator[None]:
+        try:
+            yield
+        except OverPlan as over:
+            raise refusal(over) from None
