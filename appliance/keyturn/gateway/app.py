@@ -6,7 +6,7 @@ from typing import Any
 
 from flask import Flask, Response
 
-from keyturn.gateway import generation, models, orders, web
+from keyturn.gateway import generation, models, orders, reports, web
 from keyturn.gateway.access import Access
 from keyturn.gateway.batching import Batcher
 from keyturn.gateway.desk import Desk
@@ -44,7 +44,8 @@ def create_app(
     office = Office(Ledger(state, clock))
     generation.attach(app, desk, office)
     models.attach(app, desk)
-    orders.attach(app, desk, orders.COMMANDS)
+    reports.attach(app, desk, office)
+    orders.attach(app, desk, orders.COMMANDS | reports.commands(office))
 
     @app.get("/healthz")
     def health() -> dict[str, str]:

@@ -35,7 +35,9 @@ def attach(app: Flask, desk: Desk, office: Office) -> None:
                     return Response(reply, mimetype=web.JSON)
                 events = engine.stream(schema.route, body, named, generation.choices)
                 # vLLM checks some of a request only as it starts, so the status waits for an event.
-                events = _delivered(chain([next(events)], events), meter, recheck)
+                first = next(events)
+                recheck()
+                events = _delivered(chain([first], events), meter, recheck)
                 response = Response(events, mimetype="text/event-stream")
                 response.call_on_close(meter.abandon)
                 response.call_on_close(cleanup.pop_all().close)

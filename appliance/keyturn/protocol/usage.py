@@ -15,7 +15,7 @@ Hour = Annotated[int, Field(ge=0, le=1 << 40, multiple_of=HOUR)]  # in Unix time
 class UsageQuery(Document):
     start: Hour
     end: Hour  # the first that is left out
-    after: str = Field(default="", max_length=200, pattern="^[ -~]*$")  # the last page's `next`
+    cursor: str = Field(default="", max_length=200, pattern="^[ -~]*$")  # the last page's `next`
 
 
 class UsageRow(Document):
