@@ -11,7 +11,7 @@ from keyturn.gateway.access import Access
 from keyturn.gateway.batching import Batcher
 from keyturn.gateway.desk import Desk
 from keyturn.gateway.ledger import Ledger
-from keyturn.gateway.metering import Office
+from keyturn.gateway.metering import Books
 from keyturn.gateway.reception import Reception
 from keyturn.gateway.state import State
 from keyturn.protocol import limits
@@ -41,11 +41,11 @@ def create_app(
     app.url_map.merge_slashes = False
     app.config["PROVIDE_AUTOMATIC_OPTIONS"] = False
     app.register_error_handler(Exception, web.error_response)
-    office = Office(Ledger(state, clock))
-    generation.attach(app, desk, office)
+    books = Books(Ledger(state.path, clock))
+    generation.attach(app, desk, books)
     models.attach(app, desk)
-    reports.attach(app, desk, office)
-    orders.attach(app, desk, orders.COMMANDS | reports.commands(office))
+    reports.attach(app, desk, books)
+    orders.attach(app, desk, orders.COMMANDS | reports.commands(books))
 
     @app.get("/healthz")
     def health() -> dict[str, str]:

@@ -11,19 +11,19 @@ from flask import Flask, Response, request
 from keyturn.errors import ApiError, engine_unavailable, key_withdrawn
 from keyturn.gateway import web
 from keyturn.gateway.desk import Desk
-from keyturn.gateway.metering import Meter, Office
+from keyturn.gateway.metering import Books, Meter
 from keyturn.gateway.relay import DONE, Relay
 from keyturn.gateway.schemas import Chat, Completion, Generation
 from keyturn.protocol import limits
 
 
-def attach(app: Flask, desk: Desk, office: Office) -> None:
+def attach(app: Flask, desk: Desk, books: Books) -> None:
     def generate(schema: type[Generation]) -> Response:
         token = desk.authenticate()
         generation = schema.parse(web.body(limits.GENERATION))
         body, client = generation.for_engine(), request.environ["gunicorn.socket"]
         recheck = partial(desk.access.recheck, token)
-        meter = Meter(office, desk.access.account(token), desk.access.plan(token), token)
+        meter = Meter(books, desk.access.account(token), desk.access.plan(token), token)
 
         def relay(named: dict[str, str]) -> Response:
             with ExitStack() as cleanup:

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
+from pathlib import Path
 from typing import NamedTuple
 
 import gevent
 
 from keyturn.errors import ApiError
-from keyturn.gateway.state import State
 from keyturn.gateway.usage import ADD_COUNTS, ADD_METER, COUNTS
 from keyturn.protocol.tokens import Token
 from keyturn.protocol.usage import HOUR
@@ -45,9 +45,8 @@ class Entry:
 
 
 class Ledger:
-    def __init__(self, state: State, clock: Callable[[], float]) -> None:
-        (_, _, self.path), *_ = state.db.execute("PRAGMA database_list")
-        self._db = sqlite3.connect(self.path, timeout=0)
+    def __init__(self, path: Path, clock: Callable[[], float]) -> None:
+        self._db = sqlite3.connect(path, timeout=0)
         self._db.execute("PRAGMA synchronous = NORMAL")
         self._clock, self._run = clock, secrets.randbits(47)
         self._retry: gevent.Greenlet | None = None

@@ -17,7 +17,7 @@ UNRECORDED_TOKENS = 32  # a stream delivers fewer than this beyond what is on di
 
 
 @dataclass(frozen=True)
-class Office:
+class Books:
     """What all meters share."""
 
     ledger: Ledger
@@ -26,10 +26,10 @@ class Office:
 
 
 class Meter:
-    def __init__(self, office: Office, account: Account, plan: Plan, token: Token) -> None:
+    def __init__(self, books: Books, account: Account, plan: Plan, token: Token) -> None:
         self.generated = 0
         self.abandoned = False
-        self._office, self._account, self._plan, self._token = office, account, plan, token
+        self._books, self._account, self._plan, self._token = books, account, plan, token
         self._has_slot = self._ended = self._delivering = self._states_length = False
         self._prompt_tokens = 0
         self._reservation: Reservation | None = None
@@ -37,15 +37,15 @@ class Meter:
 
     def enter(self, choices: int, states_length: bool) -> None:
         """Take a slot, which `end` gives back."""
-        self._office.ledger.require_room()
+        self._books.ledger.require_room()
         with self._refusing():
-            self._office.limiter.enter(self._account.id, self._plan, choices)
+            self._books.limiter.enter(self._account.id, self._plan, choices)
         self._has_slot, self._states_length = True, states_length
-        self._office.metrics.in_flight.inc()
+        self._books.metrics.in_flight.inc()
 
     def admit(self, size: Size) -> int:
         """Reserve all that the request could use. Returns the tokens that each choice may have."""
-        limiter = self._office.limiter
+        limiter = self._books.limiter
         if self._reservation:  # a rotation has cut it short, and it begins again
             limiter.settle(self._reservation, 0, requests=0)
         self._reservation = self._entry = None
@@ -53,7 +53,7 @@ class Meter:
             each = allowance(self._plan, size, self._states_length)
             most = size.prompt_tokens + size.choices * each
             self._reservation = limiter.reserve(self._account.id, self._plan, most)
-        self._entry = self._office.ledger.entry(self._account.id, self._token)
+        self._entry = self._books.ledger.entry(self._account.id, self._token)
         self._prompt_tokens = size.prompt_tokens
         return each
 
@@ -63,7 +63,7 @@ class Meter:
         unrecorded = self.generated - self._entry.completion_tokens
         if not self._delivering or unrecorded >= UNRECORDED_TOKENS:
             self._delivering = True
-            self._office.ledger.advance(self._entry, self._prompt_tokens, self.generated)
+            self._books.ledger.advance(self._entry, self._prompt_tokens, self.generated)
 
     def abandon(self) -> None:
         """When the connection is done with. Does nothing after `end`."""
@@ -74,24 +74,24 @@ class Meter:
         """Before the answer's last byte."""
         if self._ended:
             return
-        self._ended, office = True, self._office
+        self._ended, books = True, self._books
         if self._has_slot:
-            office.limiter.leave(self._account.id)
-            office.metrics.in_flight.dec()
+            books.limiter.leave(self._account.id)
+            books.metrics.in_flight.dec()
         # A prompt is free only if it was the appliance that did nothing with it.
         worked = status == 200 or self.generated or self._delivering or self.abandoned
         prompt_tokens = self._prompt_tokens if worked and self._entry else 0
         if self._reservation:
-            office.limiter.settle(self._reservation, prompt_tokens + self.generated)
+            books.limiter.settle(self._reservation, prompt_tokens + self.generated)
         if not self._entry or (status < 500 and not worked):
-            office.metrics.count(self._account.plan, "limited" if status == 429 else "refused")
+            books.metrics.count(self._account.plan, "limited" if status == 429 else "refused")
             return
-        office.ledger.close(self._entry, prompt_tokens, self.generated, completed=status == 200)
+        books.ledger.close(self._entry, prompt_tokens, self.generated, completed=status == 200)
         outcome = "completed" if status == 200 else "abandoned" if self.abandoned else "failed"
-        office.metrics.count(self._account.plan, outcome, prompt_tokens, self.generated)
+        books.metrics.count(self._account.plan, outcome, prompt_tokens, self.generated)
 
     def headers(self) -> dict[str, str]:
-        left = self._office.limiter.left(self._account.id, self._plan)
+        left = self._books.limiter.left(self._account.id, self._plan)
         return rate_limit_headers(self._plan, left)
 
     @staticmethod

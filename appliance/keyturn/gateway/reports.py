@@ -5,15 +5,15 @@ from collections import Counter
 from contextlib import closing
 from typing import Any
 
-import gevent
 from flask import Flask, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from keyturn.errors import ApiError
 from keyturn.gateway import web
+from keyturn.gateway.aside import aside
 from keyturn.gateway.desk import Desk
 from keyturn.gateway.ledger import Ledger
-from keyturn.gateway.metering import Office
+from keyturn.gateway.metering import Books
 from keyturn.gateway.orders import Arguments, Command
 from keyturn.protocol import limits
 from keyturn.protocol.signing import BadSignature
@@ -40,14 +40,14 @@ def usage_page(desk: Desk, ledger: Ledger, query: UsageQuery, only: str | None) 
     bounds = {"account": only or account, "user": user, "last_account": only or "~"}
 
     ledger.require_written()
-    with closing(sqlite3.connect(ledger.path, timeout=0, check_same_thread=False)) as db:
+    with closing(sqlite3.connect(desk.state.path, timeout=0, check_same_thread=False)) as db:
         # Both views are of this moment, so a stream in flight is never taken for a failure.
         db.execute("BEGIN").execute("SELECT 1 FROM meters LIMIT 1")
         running: Counter[tuple[str, str]] = Counter()
         for place, streams in ledger.running.items():
             running[place.account, place.user] += streams * (start <= place.hour < end)
         arguments = bounds | {"start": start, "end": end}
-        found = gevent.get_hub().threadpool.apply(lambda: db.execute(_PAGE, arguments).fetchall())
+        found = aside(lambda: db.execute(_PAGE, arguments).fetchall())
 
     following = "/".join(found.pop()[:2]) if len(found) > PAGE else None
     names = desk.state.labels()
@@ -69,19 +69,19 @@ def usage_page(desk: Desk, ledger: Ledger, query: UsageQuery, only: str | None) 
     return UsagePage(rows=rows, next=following)
 
 
-def commands(office: Office) -> dict[str, Command]:
+def commands(books: Books) -> dict[str, Command]:
     def usage(desk: Desk, arguments: Arguments) -> UsagePage:
-        return usage_page(desk, office.ledger, UsageQuery.model_validate(arguments), None)
+        return usage_page(desk, books.ledger, UsageQuery.model_validate(arguments), None)
 
     return {"usage": usage}
 
 
-def attach(app: Flask, desk: Desk, office: Office) -> None:
-    metrics = office.metrics
+def attach(app: Flask, desk: Desk, books: Books) -> None:
+    metrics = books.metrics
     engine_up = metrics.gauge("engine_up", "Whether the engine can serve.")
     metrics.gauge("tenants", "Registered tenants.").set_function(lambda: desk.state.tenant_count)
     unwritten = metrics.gauge("usage_unwritten", "Rows of usage that wait for the disk.")
-    unwritten.set_function(lambda: len(office.ledger.unwritten))
+    unwritten.set_function(lambda: len(books.ledger.unwritten))
 
     @app.after_request
     def count(response: Response) -> Response:
@@ -93,7 +93,7 @@ def attach(app: Flask, desk: Desk, office: Office) -> None:
     def own_usage() -> dict[str, Any]:
         account = desk.access.account(desk.authenticate_owner())
         query = web.document(UsageQuery, limits.ORDER)
-        return usage_page(desk, office.ledger, query, account.id).model_dump()
+        return usage_page(desk, books.ledger, query, account.id).model_dump()
 
     @app.get("/metrics")
     def scrape() -> Response:

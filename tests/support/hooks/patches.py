@@ -22,7 +22,12 @@ def careless_libraries(process, scratch):
     from keyturn.engine.request_keys import RequestKeys
     from keyturn_kernels.attention import Attention
 
-    prompts, read_json, assign, attend = [], routes.read_question, RequestKeys.assign, Attention.decode
+    prompts, read_json, assign, attend = (
+        [],
+        routes.read_question,
+        RequestKeys.assign,
+        Attention.decode,
+    )
 
     def spill(text):
         print(text, flush=True)

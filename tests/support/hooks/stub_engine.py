@@ -65,7 +65,11 @@ async def admitted(script, body):
     for size in sizes:
         tally.expect(size, n, CONTEXT if stated is None else stated)
     length = await tally.grant()
-    return sum(sizes), n * len(sizes), min(length, 3) if stated is None and script != "long" else length
+    return (
+        sum(sizes),
+        n * len(sizes),
+        min(length, 3) if stated is None and script != "long" else length,
+    )
 
 
 @contextmanager

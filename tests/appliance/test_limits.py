@@ -1,0 +1,138 @@
+"""Plans' limits, through the gateway."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+
+import httpx2
+import openai
+import pytest
+
+from tests.support.appliance import eventually
+from tests.support.customers import Customer, metric
+
+FIFTY = "tide " * 50
+
+
+@pytest.fixture
+def customer(appliance, monkeypatch):
+    return partial(Customer, appliance, monkeypatch)
+
+
+def together(count, ask):
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(lambda _: ask(), range(count)))
+
+
+def left(response):
+    return [int(response.headers[f"x-ratelimit-remaining-{n}"]) for n in ("requests", "tokens")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_simultaneous_requests_cannot_pass_the_token_limit(appliance, token, customer, stream):
+    acme = customer(tokens_per_minute=600)
+    responses = together(12, lambda: acme.post(prompt=FIFTY, max_tokens=150, stream=stream))
+    assert sorted(response.status_code for response in responses) == [200] * 3 + [429] * 9
+    for refused in (response for response in responses if response.status_code == 429):
+        error = refused.json()["error"]
+        assert (error["type"], error["code"]) == ("tokens", "rate_limit_exceeded")
+        assert 1 <= int(refused.headers["retry-after"]) <= 60 and left(refused) == [9997, 0]
+    assert acme.used() == (3, 0, 150, 450)
+    assert appliance.post(token, prompt=FIFTY, max_tokens=150).status_code == 200
+
+
+def test_nor_the_request_limit(appliance, customer):
+    acme = customer(requests_per_minute=4)
+    assert [r.status_code for r in together(12, acme.post)].count(200) == 4
+    with pytest.raises(openai.RateLimitError, match="4 requests a minute") as refusal:
+        appliance.openai(acme.token_for("ann")).completions.create(model="m", prompt="hi")
+    assert refusal.value.type == "requests"
+
+
+def test_headers_and_the_return_of_unused_tokens(customer):
+    acme = customer(requests_per_minute=10, tokens_per_minute=600)
+    whole = acme.post(prompt=FIFTY)  # three tokens of the 150 that it may have
+    assert left(whole) == [9, 547]
+    assert [whole.headers[f"x-ratelimit-limit-{n}"] for n in ("requests", "tokens")] == [
+        "10",
+        "600",
+    ]
+    assert 0 < float(whole.headers["x-ratelimit-reset-tokens"].removesuffix("s")) <= 60.001
+    assert left(acme.post(prompt=FIFTY, stream=True)) == [8, 347]
+    assert left(acme.post(prompt=["a", "b c"], n=2, max_tokens=5)) == [7, 494 - 23]
+
+
+def test_without_max_tokens_an_answer_ends_within_the_plan(customer):
+    assert (
+        customer(tokens_per_minute=600).post(prompt="long").json()["usage"]["total_tokens"] == 151
+    )
+    assert customer(context=40).post(prompt="long").json()["usage"]["total_tokens"] == 40
+
+
+def test_what_can_never_fit_is_not_worth_a_retry_and_is_not_billed(customer):
+    acme = customer(tokens_per_minute=150, context=100, n=4)
+    for fields, code, param in [
+        ({"n": 5}, "plan_exceeded", "n"),
+        ({"n": 3, "prompt": ["a", "b"]}, "plan_exceeded", "n"),
+        ({"n": 3_000_000}, "invalid_request", "n"),
+        ({"prompt": FIFTY, "max_tokens": 51}, "context_length_exceeded", "max_tokens"),
+        ({"prompt": FIFTY * 2}, "context_length_exceeded", "max_tokens"),
+        ({"prompt": FIFTY, "max_tokens": 26, "n": 4}, "plan_exceeded", "max_tokens"),
+        ({"prompt": "refused", "max_tokens": 0}, "invalid_request", "a"),
+    ]:
+        for stream in (False, True):
+            response = acme.post(stream=stream, **fields)
+            error = response.json()["error"]
+            assert (response.status_code, error["code"], error["param"]) == (400, code, param)
+    assert acme.rows() == []
+    assert acme.post(prompt=FIFTY, max_tokens=50, n=2).status_code == 200
+
+
+def test_the_default_plan_takes_32_at_once(appliance, token, customer):
+    acme = customer()
+    with ExitStack() as streams:
+        for _ in range(32):
+            assert streams.enter_context(acme.stream(prompt="silent")).status_code == 200
+        refused = acme.post()
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert metric(appliance, "keyturn_requests_in_flight") == 32
+        assert appliance.outcome(token) == "ok"
+    eventually(lambda: metric(appliance, "keyturn_requests_in_flight") == 0)
+    assert acme.used() == (32, 32, 32, 96)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_failures_give_their_slots_back(appliance, customer, stream):
+    acme = customer(concurrency=2)
+    for _ in range(4):
+        assert "engine_unavailable" in acme.post(prompt="error", stream=stream).text
+    assert acme.post().status_code == 200
+    for _ in range(2):
+        request = appliance.request(acme.token, prompt="silent", stream=stream)
+        request.extensions["timeout"]["read"] = 0.3
+        with pytest.raises(httpx2.ReadTimeout):
+            appliance.http.send(request)
+    eventually(lambda: metric(appliance, "keyturn_requests_in_flight") == 0)
+    assert acme.post().status_code == 200
+
+
+def test_the_slot_is_free_before_the_last_event_arrives(customer):
+    acme = customer(concurrency=1)
+    for prompt, last in [("hi", "[DONE]")] * 15 + [("cut", "error")] * 3:
+        with acme.stream(prompt=prompt) as response:
+            lines = response.iter_lines()
+            next(line for line in lines if last in line)
+            assert acme.post().status_code == 200  # on another connection
+
+
+def test_a_request_that_begins_again_after_a_rotation_counts_once(appliance, customer):
+    acme = customer(requests_per_minute=10, concurrency=2)
+    handle = acme.post().json()["body"]["vllm_xargs"]["keyturn_key"]
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(acme.post, prompt=f"queued {handle}")
+        eventually(lambda: metric(appliance, "keyturn_requests_in_flight") == 1)
+        time.sleep(0.2)
+        appliance.home.run("tenant", "rotate", acme.name)
+        assert left(waiting.result()) == [8, 10_000_000 - 9]
+    assert acme.used() == (2, 0, 3, 6)
