@@ -30,11 +30,7 @@ class Line:
     ) -> Answer:
         content = body.model_dump_json().encode() if body else None
         with self.open("POST" if body else "GET", route, content, token) as response:
-            response.read()
-        try:
-            return answer.model_validate_json(response.content, extra="ignore")
-        except ValidationError as error:
-            raise KeyturnError(f"cannot read the appliance's answer: {explain(error)}") from None
+            return answer_of(response.read(), answer)
 
     @contextmanager
     def open(
@@ -57,3 +53,10 @@ class Line:
 
     def close(self) -> None:
         self._client.close()
+
+
+def answer_of(body: bytes, answer: type[Answer]) -> Answer:
+    try:
+        return answer.model_validate_json(body, extra="ignore")
+    except ValidationError as error:
+        raise KeyturnError(f"cannot read the appliance's answer: {explain(error)}") from None

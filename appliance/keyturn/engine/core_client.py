@@ -27,6 +27,17 @@ class CoreClient:
     async def drop_key(self, handle: str) -> None:
         await self.engine.collective_rpc("drop_key", args=(handle,))
 
+    async def adaptable_modules(self) -> dict[str, tuple[int, int]]:
+        (modules,) = await self.engine.collective_rpc("adaptable_modules")
+        return {name: (outputs, inputs) for name, (outputs, inputs) in modules.items()}
+
+    async def load_adapter(self, number: int, pieces: Sequence[object]) -> None:
+        # vLLM's reader of replies fails on one whose caller was cancelled.
+        await asyncio.shield(self.engine.collective_rpc("load_adapter", args=(number, pieces)))
+
+    async def drop_adapter(self, number: int) -> None:
+        await self.engine.collective_rpc("drop_adapter", args=(number,))
+
     async def open_sharing(self, catalogue: Sequence[Sequence[int]]) -> None:
         (refusal,) = await self.engine.collective_rpc("open_sharing", args=(catalogue,))
         if refusal:

@@ -1,12 +1,15 @@
 """Tenants' records and keys, which live in the engine's memory and nowhere else."""
 
 import asyncio
+import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from keyturn.engine.working_key import Core, WorkingKey
 from keyturn.errors import ApiError, key_erased, key_not_released, stale_record, stale_statement
+from keyturn.protocol.holdings import NONE, Holdings
 from keyturn.protocol.record import Record, record_digest
 from keyturn.protocol.sealing import ReleaseKey, TenantKeys
 from keyturn.protocol.visit import Standing, VerifiedVisit, Visit
@@ -25,6 +28,18 @@ class _Tenant:
     member: Member = PRIVATE
     working: WorkingKey | None = None
     retired: tuple[WorkingKey, ...] = ()  # until the worker has dropped them
+    adapters: Holdings = NONE
+    model: str = ""  # the digest in the statement to which it released
+
+
+@dataclass(frozen=True)
+class Holder:
+    """What it takes to open a tenant's adapters."""
+
+    tenant: str
+    storage_key: bytes = field(repr=False)
+    adapters: Holdings
+    model: str
 
 
 class Keyring:
@@ -33,6 +48,8 @@ class Keyring:
         self._core, self._offered = core, offered
         self._visiting = WeakValueDictionary[str, asyncio.Lock]()
         self._tenants: dict[str, _Tenant] = {}
+        # Told of a tenant whose record has changed, or whose keys have come or gone.
+        self.on_change: Callable[[str], Awaitable[None]] = lambda _: asyncio.sleep(0)
 
     async def receive(self, unverified: Visit) -> Standing:
         """Take a visit's record and time, and its keys if it brings them.
@@ -45,8 +62,11 @@ class Keyring:
         tenant = self._tenants.setdefault(visit.tenant, _Tenant())
         async with self._visiting.setdefault(visit.tenant, asyncio.Lock()):
             _check_record(tenant, visit)
-            await self._take(tenant, visit, self._open_keys(tenant, visit))
+            before, keys = tenant.record, self._open_keys(tenant, visit)
+            await self._take(tenant, visit, keys)
             await _withdraw_retired(tenant)
+            if keys or tenant.record != before:
+                await self.on_change(visit.tenant)
             return self.standing(visit.tenant)
 
     async def evict(self, tenant_id: str) -> None:
@@ -57,6 +77,7 @@ class Keyring:
                     tenant.retired += (tenant.working,)
                 tenant.lasting_keys, tenant.working = b"", None
                 await _withdraw_retired(tenant)
+                await self.on_change(tenant_id)
 
     def _open_keys(self, tenant: _Tenant, visit: VerifiedVisit) -> TenantKeys | None:
         proof, record = visit.proof, visit.record
@@ -82,12 +103,14 @@ class Keyring:
             if tenant.working:
                 tenant.retired += (tenant.working,)
             tenant.lasting_keys, tenant.working = _lasting(keys) if keys else b"", working
+            tenant.model = sys.intern(visit.statement.model)
         if tenant.lasting_keys:
             terms = record.sharing, record.accepted, self._offered
             tenant.member = Member.of(visit.tenant, tenant.lasting_keys[-32:], *terms)
         if proof.record != tenant.record:
             tenant.record, tenant.record_digest = proof.record, record_digest(proof.record)
             tenant.generation, tenant.erased = record.generation, record.erased
+            tenant.adapters = record.adapters
             tenant.signed_time = 0  # a new record is how a tenant takes back a wrong clock's time
         tenant.signed_time = max(tenant.signed_time, proof.time)
 
@@ -107,12 +130,25 @@ class Keyring:
 
         `checked` is the digest of the record against which the gateway checked the token.
         """
+        tenant, working = self._released(tenant_id)
+        if checked != tenant.record_digest:
+            raise stale_record(tenant.record)
+        return working, tenant.member
+
+    def holder(self, tenant_id: str) -> Holder:
+        tenant, _ = self._released(tenant_id)
+        return Holder(tenant_id, tenant.lasting_keys[:32], tenant.adapters, tenant.model)
+
+    def holdings(self, tenant_id: str) -> tuple[Holdings, bool, bool]:
+        """Its adapters, whether it has released, and whether it is erased."""
+        tenant = self._tenants[tenant_id]
+        return tenant.adapters, tenant.working is not None, tenant.erased
+
+    def _released(self, tenant_id: str) -> tuple[_Tenant, WorkingKey]:
         tenant = self._tenants.get(tenant_id)
         if tenant is None or tenant.working is None:
             raise key_erased() if tenant and tenant.erased else key_not_released()
-        if checked != tenant.record_digest:
-            raise stale_record(tenant.record)
-        return tenant.working, tenant.member
+        return tenant, tenant.working
 
 
 async def _withdraw_retired(tenant: _Tenant) -> None:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from keyturn.engine import launch
+from keyturn.engine.adapters import serving
 from keyturn.engine.ticket import Ticket
-from keyturn.settings import EngineSettings, ParkingSettings, SharingSettings
+from keyturn.settings import AdapterSettings, EngineSettings, ParkingSettings, SharingSettings
 
 NO_PARKING = ParkingSettings(ram_mib=0, disk_mib=0, folder=Path(os.devnull))
 NO_SHARING = SharingSettings(pool_q=0)
+NO_ADAPTERS = AdapterSettings(slots=0)
 
 
 def prepare_environment(private_folder: Path, device: str) -> None:
@@ -28,10 +30,12 @@ class LocalEngine:
         mode: str,
         parking: ParkingSettings = NO_PARKING,
         sharing: SharingSettings = NO_SHARING,
+        adapters: AdapterSettings = NO_ADAPTERS,
     ) -> None:
         from vllm import LLM
 
-        self.llm = LLM(**launch.engine_options(model, settings, mode, parking, sharing))
+        options = launch.engine_options(model, settings, mode, parking, sharing)
+        self.llm = LLM(**options, **serving.engine_options(adapters))
         self.worker = self.llm.llm_engine.model_executor.driver_worker
         self.runner = self.worker.model_runner
         self.scheduler = self.worker.scheduler

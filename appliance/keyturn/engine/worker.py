@@ -5,10 +5,13 @@ from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.request import RequestStatus
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from keyturn import logs
+from keyturn.engine.adapters.library import Piece
+from keyturn.engine.adapters.slots import Slots
 from keyturn.engine.architectures import BACKENDS
 from keyturn.engine.backend import protected_layers
 from keyturn.engine.request_keys import RequestKeys
@@ -17,6 +20,8 @@ from keyturn.engine.ticket import Ticket
 from keyturn.errors import KeyturnError
 from keyturn_kernels.interface import Kernels
 from keyturn_kernels.keys import KeyTable
+
+LARGEST_LOGIT = 1e4
 
 
 class ModelRunner(GPUModelRunner):
@@ -35,6 +40,16 @@ class ModelRunner(GPUModelRunner):
         self.keys = RequestKeys(table)
         for index, layer in enumerate(self.layers.values()):
             layer.impl.attach(layer, index, self.keys, self.kernels)
+
+    def load_lora_model(self, model: Any, vllm_config: Any, device: Any) -> Any:
+        self.lora_manager = Slots(vllm_config, device, model.embedding_modules)
+        model.logits_processor.register_forward_hook(self._keep_finite)
+        return self.lora_manager.create_lora_manager(model, vllm_config)
+
+    def _keep_finite(self, processor: Any, inputs: Any, logits: Any) -> None:
+        """Finite weights can still overflow, and samplers promise no valid token for NaN."""
+        if self.lora_state.lora_requests:
+            logits.nan_to_num_(0, LARGEST_LOGIT, -LARGEST_LOGIT)
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """With room for the nonces inside the pages, where block copies take them along.
@@ -92,6 +107,22 @@ class Worker(gpu_worker.Worker):
     def drop_key(self, handle: str) -> None:
         self.model_runner.keys.drop(handle)
         self.scheduler.forget(handle)
+
+    def adaptable_modules(self) -> dict[str, tuple[int, int]]:
+        return self.model_runner.lora_manager.modules() if self.lora_config else {}
+
+    def load_adapter(self, number: int, pieces: list[Piece]) -> None:
+        self.model_runner.lora_manager.load(number, pieces)
+
+    def drop_adapter(self, number: int) -> None:
+        """Requests whose clients have left may linger, and must cache nothing without it."""
+        lingering = [
+            name
+            for name, request in self.scheduler.requests.items()
+            if request.lora_request and request.lora_request.lora_int_id == number
+        ]
+        self.scheduler.finish_requests(lingering, RequestStatus.FINISHED_ABORTED)
+        self.model_runner.lora_manager.drop(number)
 
     def open_sharing(self, catalogue: list[list[int]]) -> str | None:
         """A refusal is returned, since vLLM would bury an exception's message."""

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field
 
+from keyturn.protocol.holdings import NONE, Holdings
 from keyturn.protocol.signing import PublicKey, Signed
 from keyturn.protocol.tokens import Token, TokenId, UserId, issued_ms
 from keyturn_attestation.claims import Document, Sharing
@@ -72,12 +73,14 @@ class Record(Signed):
     lineage: Lineage = Field(default=[], exclude_if=not_)  # of the generation
     accepted: Sharing = Field(default=Sharing(), exclude_if=lambda terms: terms == Sharing())
     choices: Lineage = Field(default=[], exclude_if=not_)  # of `sharing` and `accepted`
+    adapters: Holdings = Field(default_factory=lambda: NONE, exclude_if=lambda held: held == NONE)
 
     def may_replace(self, held: "Record") -> bool:
         """A higher number is not enough: it may come from a copy that missed a change."""
         return self == held or (
             self.number > held.number
             and self.revocations.covers(held.revocations)
+            and self.adapters.covers(held.adapters)
             and self._descends_from(held)
             and self._chose_after(held)
         )
@@ -88,7 +91,12 @@ class Record(Signed):
 
     def next_generation(self, *, erased: bool) -> Self:
         generation = _generation_after(self, erased=erased)
-        return self.model_copy(update={"number": self.number + 1, **generation})
+        return self.model_copy(update=generation).holding(self.adapters)
+
+    def holding(self, adapters: Holdings) -> Self:
+        """An erased tenant has none, whatever another copy has added."""
+        adapters = adapters.emptied() if self.erased else adapters
+        return self.model_copy(update={"number": self.number + 1, "adapters": adapters})
 
     def choosing(self, level: Level, accepted: Sharing) -> Self:
         """Also for the level that it has: another copy may have chosen a wider one."""
@@ -101,7 +109,8 @@ class Record(Signed):
         if newer.may_replace(older):
             return newer
         merged = newer._merged_generation(older) | newer._merged_choice(older)
-        return newer.revoking(older.revocations).model_copy(update=merged)
+        merged["revocations"] = newer.revocations.merge(older.revocations)
+        return newer.model_copy(update=merged).holding(newer.adapters.merge(older.adapters))
 
     def _merged_generation(self, other: "Record") -> dict[str, object]:
         for ahead, behind in (self, other), (other, self):

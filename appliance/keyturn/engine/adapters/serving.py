@@ -1,40 +1,90 @@
 """Adapters' part in vLLM's server."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 
-from fastapi import FastAPI
 from starlette.datastructures import State
 
-from keyturn.errors import model_not_found
+from keyturn.engine.adapters.base import Base
+from keyturn.engine.adapters.library import Core, Library, Loaded
+from keyturn.engine.adapters.routes import attach
+from keyturn.engine.adapters.shelf import Shelf
+from keyturn.engine.adapters.uploads import Uploads
+from keyturn.engine.core_client import CoreClient
+from keyturn.engine.keyring import Keyring
 from keyturn.runtime import Runtime
 from keyturn.settings import AdapterSettings
 
+__all__ = ["Adapters", "attach", "engine_options", "start"]
+
+# Not `kv_b_proj`, which latent attention folds into its own products, nor routed experts.
+TARGETS = [
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"),
+]
+
+chosen: ContextVar[Loaded | None] = ContextVar("adapter", default=None)
+
 
 class Adapters:
-    def __init__(self, runtime: Runtime) -> None:
-        self._names = runtime.settings().model_names
+    def __init__(
+        self, runtime: Runtime, keyring: Keyring, core: Core, modules: Mapping[str, tuple[int, int]]
+    ) -> None:
+        settings = runtime.settings()
+        self._names = settings.model_names
+        names = [*self._names, settings.model]
+        base = Base(names, modules, settings.engine.dtype, settings.adapters)
+        self.library = Library(base, Shelf(runtime.adapters), keyring, core)
+        self.uploads = Uploads(self.library)
 
     @asynccontextmanager
-    async def using(self, tenant: str, model: str) -> AsyncIterator[str | None]:
+    async def using(self, tenant: str, model: str, most: int = 64) -> AsyncIterator[str | None]:
         """Whatever vLLM generates within this runs on that model.
 
         Gives None for the base model, and for an adapter the name of its cache partition.
         """
-        if model not in self._names:
-            raise model_not_found(self._names[0])
-        yield None
+        if model in self._names:
+            yield None
+            return
+        async with self.library.lending(tenant, model, most) as loaded:
+            chosen.set(loaded)
+            try:
+                yield loaded.version
+            finally:
+                chosen.set(None)
+
+
+class _Chosen(Mapping[str, Any]):
+    """Stands in for vLLM's table of adapters by name. A request finds its own there, and no other."""
+
+    def __getitem__(self, name: str) -> Any:
+        from vllm.lora.request import LoRARequest
+
+        if not (loaded := chosen.get()) or loaded.name != name:
+            raise KeyError(name)
+        return LoRARequest(name, loaded.number, lora_path=loaded.version)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([loaded.name] if (loaded := chosen.get()) else [])
+
+    def __len__(self) -> int:
+        return int(chosen.get() is not None)
 
 
 def engine_options(settings: AdapterSettings) -> dict[str, Any]:
-    return {}
-
-
-def attach(app: FastAPI) -> None:
-    """The engine's routes for adapters."""
+    options = {
+        "enable_lora": True,
+        "max_loras": settings.slots,
+        "max_lora_rank": settings.max_rank,
+        "lora_target_modules": TARGETS,
+    }
+    return options if settings.slots else {}
 
 
 async def start(engine_client: Any, state: State, runtime: Runtime) -> None:
     """Once `state.keyring` exists."""
-    state.adapters = Adapters(runtime)
+    core = CoreClient(engine_client)
+    state.adapters = Adapters(runtime, state.keyring, core, await core.adaptable_modules())
+    state.openai_serving_models.lora_requests = _Chosen()

@@ -35,6 +35,10 @@ class CpuPlatform(Platform):
         interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "keyturn.engine.cpu.punica.Punica"
+
+    @classmethod
     def import_kernels(cls) -> None:
         pass
 
