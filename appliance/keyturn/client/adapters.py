@@ -43,7 +43,7 @@ class Upload:
         if not (folder / WEIGHTS).exists() and any(folder.glob("adapter_model.*")):
             raise InputError(
                 f"{folder} has no {WEIGHTS}, and only safetensors are taken. To convert "
-                "adapter_model.bin, run there: python -c \"import torch, safetensors.torch as s; "
+                'adapter_model.bin, run there: python -c "import torch, safetensors.torch as s; '
                 f"s.save_file(torch.load('adapter_model.bin', 'cpu', weights_only=True), '{WEIGHTS}')\""
             )
         return cls(config, folder / WEIGHTS)

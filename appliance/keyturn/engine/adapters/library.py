@@ -85,7 +85,11 @@ class Library:
         if label.model != model_mark(holder) or label.name in self.base.names:
             return "other_model"
         too_large = self.base.ram_bytes(label.weights) > limits.ram_mib << 20
-        return "over_limits" if too_large or label.rank > limits.max_rank or not limits.slots else "served"
+        return (
+            "over_limits"
+            if too_large or label.rank > limits.max_rank or not limits.slots
+            else "served"
+        )
 
     async def _load(self, holder: Holder, wanted: str, resident: Resident) -> None:
         try:

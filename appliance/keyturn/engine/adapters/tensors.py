@@ -103,7 +103,9 @@ def _factor(name: str, entry: _Entry, config: Config, base: Base) -> Factor:
     if entry.dtype not in _STORED_AS:
         raise refusal(f"{quoted(name)} has the dtype {quoted(entry.dtype)}, not F32, F16 or BF16")
     if (rank := config.rank(module)) > base.limits.max_rank:
-        raise refusal(f"its rank is {rank}, and this appliance takes {base.limits.max_rank} at most")
+        raise refusal(
+            f"its rank is {rank}, and this appliance takes {base.limits.max_rank} at most"
+        )
     outputs, inputs = base.modules[module]
     shape = (rank, inputs) if side == "A" else (outputs, rank)
     if tuple(entry.shape) != shape:
