@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from keyturn.client.tenant import Tenant
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONVERSION = (
+    "import torch, safetensors.torch as s; "
+    f"s.save_file(torch.load('adapter_model.bin', 'cpu', weights_only=True), '{WEIGHTS}')"
+)
 PIECE_BYTES = 1 << 18
 
 
@@ -43,8 +47,7 @@ class Upload:
         if not (folder / WEIGHTS).exists() and any(folder.glob("adapter_model.*")):
             raise InputError(
                 f"{folder} has no {WEIGHTS}, and only safetensors are taken. To convert "
-                'adapter_model.bin, run there: python -c "import torch, safetensors.torch as s; '
-                f"s.save_file(torch.load('adapter_model.bin', 'cpu', weights_only=True), '{WEIGHTS}')\""
+                f'adapter_model.bin, run there: python -c "{CONVERSION}"'
             )
         return cls(config, folder / WEIGHTS)
 
@@ -80,8 +83,11 @@ def add(tenant: "Tenant", name: str, upload: Upload, *, any_base: bool = False) 
     with upload.open() as file:
         offered = terms(tenant)
         config = _spelled_out(upload.config, offered.modules)
-        stored = _send(tenant, Manifest(name=name, config=config, any_base=any_base), file, offered)
-    named = name_id(tenant.store.read().keys.storage_key, name)
+        keys = tenant.store.read().keys
+        check = name_id([keys.storage_key, *keys.later_storage_keys][-1], name)
+        manifest = Manifest(name=name, key_check=check, config=config, any_base=any_base)
+        stored = _send(tenant, manifest, file, offered)
+    named = name_id(keys.storage_key, name)
     _change(tenant, lambda holdings: holdings.adding(named, stored.version))
     found = {adapter.id: adapter for adapter in listed(tenant)}
     if _holdings(tenant).version_of(named) != stored.version:

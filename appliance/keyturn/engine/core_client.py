@@ -32,8 +32,7 @@ class CoreClient:
         return {name: (outputs, inputs) for name, (outputs, inputs) in modules.items()}
 
     async def load_adapter(self, number: int, pieces: Sequence[object]) -> None:
-        # vLLM's reader of replies fails on one whose caller was cancelled.
-        await asyncio.shield(self.engine.collective_rpc("load_adapter", args=(number, pieces)))
+        await self.engine.collective_rpc("load_adapter", args=(number, pieces))
 
     async def drop_adapter(self, number: int) -> None:
         await self.engine.collective_rpc("drop_adapter", args=(number,))

@@ -23,8 +23,9 @@ class _Tenant:
     record_digest: str = ""
     generation: int = 0
     erased: bool = False
+    credentials: int = 0
     signed_time: float = 0
-    lasting_keys: bytes = b""  # the storage key, then the sharing seed
+    lasting_keys: bytes = b""  # the storage keys, then the sharing seed
     member: Member = PRIVATE
     working: WorkingKey | None = None
     retired: tuple[WorkingKey, ...] = ()  # until the worker has dropped them
@@ -37,7 +38,7 @@ class Holder:
     """What it takes to open a tenant's adapters."""
 
     tenant: str
-    storage_key: bytes = field(repr=False)
+    storage_keys: list[bytes] = field(repr=False)  # the first names files, and the last writes them
     adapters: Holdings
     model: str
 
@@ -89,8 +90,10 @@ class Keyring:
         if record.erased:
             raise ApiError(409, "tenant_erased", "An erased tenant's record takes no keys.")
         keys = self.release_key.open(proof.sealed_keys, visit.tenant, proof.statement)
-        # Each copy of a key file draws its own cache key, and shares the others.
-        if tenant.lasting_keys and tenant.lasting_keys != _lasting(keys):
+        # Each copy of a key file draws its own cache key, and shares the others. Keys from a
+        # credential that is now revoked may be a thief's, and give way.
+        settled = tenant.lasting_keys and tenant.credentials == record.revocations.credentials
+        if settled and tenant.lasting_keys != _lasting(keys):
             raise ApiError(409, "keys_differ", "The engine holds other keys for this tenant.")
         return keys
 
@@ -110,7 +113,7 @@ class Keyring:
         if proof.record != tenant.record:
             tenant.record, tenant.record_digest = proof.record, record_digest(proof.record)
             tenant.generation, tenant.erased = record.generation, record.erased
-            tenant.adapters = record.adapters
+            tenant.credentials, tenant.adapters = record.revocations.credentials, record.adapters
             tenant.signed_time = 0  # a new record is how a tenant takes back a wrong clock's time
         tenant.signed_time = max(tenant.signed_time, proof.time)
 
@@ -137,7 +140,8 @@ class Keyring:
 
     def holder(self, tenant_id: str) -> Holder:
         tenant, _ = self._released(tenant_id)
-        return Holder(tenant_id, tenant.lasting_keys[:32], tenant.adapters, tenant.model)
+        keys = [tenant.lasting_keys[at : at + 32] for at in range(0, len(tenant.lasting_keys), 32)]
+        return Holder(tenant_id, keys[:-1], tenant.adapters, tenant.model)
 
     def holdings(self, tenant_id: str) -> tuple[Holdings, bool, bool]:
         """Its adapters, whether it has released, and whether it is erased."""
@@ -164,4 +168,4 @@ def _check_record(tenant: _Tenant, visit: VerifiedVisit) -> None:
 
 
 def _lasting(keys: TenantKeys) -> bytes:
-    return keys.storage_key + keys.sharing_seed
+    return b"".join([keys.storage_key, *keys.later_storage_keys, keys.sharing_seed])

@@ -62,7 +62,8 @@ def attach(app: Flask, desk: Desk) -> None:
             raise ApiError(413, "request_too_large", message)
         body = _pieces(size)
         try:
-            ask(desk.authenticate(), "/adapters/terms")  # a body cannot be sent a second time
+            ask(token, "/adapters/terms")  # first, since a body cannot be sent a second time
+            desk.access.recheck(token)  # a suspended tenant may list and remove, but not add
             named = desk.access.authorize(token) | {"content-length": str(size)}
             with closing(UnixConnection(desk.runtime.engine, CALL_SECONDS)) as engine:
                 stored = engine.fetch("/adapters", _until_answered(body, engine.sock), named)

@@ -30,6 +30,7 @@ class Manifest(Document):
 
     version: Literal[1] = 1
     name: Name
+    key_check: NameId  # the name's id under the newest storage key
     config: dict[str, JsonValue]  # adapter_config.json, with patterns spelled out as modules' names
     any_base: bool = False
 

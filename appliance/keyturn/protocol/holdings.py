@@ -11,6 +11,7 @@ REMOVALS_KEPT = 64
 NAME_ID = "[0-9a-f]{32}"  # a keyed pseudonym of an adapter's name
 # A serial number, then the encrypted file's SHA-256. Of two versions, the later sorts higher.
 VERSION = "[0-9a-f]{8}-(?:[0-9a-f]{64}|removed)"
+WAITING = ".new"  # ends a file's name until a record has named it
 
 NameId = Annotated[str, Field(pattern=f"^{NAME_ID}$")]
 Version = Annotated[str, Field(pattern=f"^{VERSION}$")]
@@ -22,6 +23,10 @@ def version(serial: int, digest: str = "removed") -> str:
 
 def serial_of(version: str) -> int:
     return int(version[:8], 16)
+
+
+def file_name(name_id: str, version: str) -> str:
+    return f"{name_id}-{version}"
 
 
 class Holdings(Document):
@@ -38,6 +43,12 @@ class Holdings(Document):
         """Oldest first."""
         names = (name for name, held in self.versions.items() if not held.endswith("removed"))
         return sorted(names, key=self.version_of)
+
+    @property
+    def files(self) -> set[str]:
+        """The names under which they may lie in their tenant's folder."""
+        names = {file_name(name, self.versions[name]) for name in self.present}
+        return names | {name + WAITING for name in names}
 
     @property
     def next_serial(self) -> int:

@@ -47,7 +47,7 @@ class Library:
     async def lending(self, tenant: str, name: str, most: int) -> AsyncIterator[Loaded]:
         """The worker holds the adapter until this ends. `most` is how many the plan allows."""
         holder = self.keyring.holder(tenant)
-        wanted, present = name_id(holder.storage_key, name), holder.adapters.present
+        wanted, present = name_id(holder.storage_keys[0], name), holder.adapters.present
         if wanted not in present or not self.base.limits.slots:
             raise model_not_found(self.base.names[0])
         if wanted not in present[:most]:

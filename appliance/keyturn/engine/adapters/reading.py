@@ -22,6 +22,7 @@ class Head:
 
     raw: bytes
     name: str
+    key_check: str
     factors: list[Factor]
     rank: int
     weights: int
@@ -81,4 +82,5 @@ def _checked(framed_manifest: bytes, framed_header: bytes, base: Base) -> Head:
             f"it needs {needed:,} bytes of RAM, and all adapters have {base.limits.ram_mib:,} MiB"
         )
     rank = max(config.rank(factor.module) for factor in found)
-    return Head(framed_manifest + framed_header, manifest.name, found, rank, weights)
+    raw = framed_manifest + framed_header
+    return Head(raw, manifest.name, manifest.key_check, found, rank, weights)

@@ -57,7 +57,7 @@ class Adapters:
 
 
 class _Chosen(Mapping[str, Any]):
-    """Stands in for vLLM's table of adapters by name. A request finds its own there, and no other."""
+    """Stands in for vLLM's table of adapters by name. A request finds only its own there."""
 
     def __getitem__(self, name: str) -> Any:
         from vllm.lora.request import LoRARequest

@@ -9,15 +9,23 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
 from keyturn.engine.adapters.envelope import Address, Damaged, Label, Reader, Writer
 from keyturn.engine.keyring import Holder
 from keyturn.files import private_folder
-from keyturn.protocol.holdings import NAME_ID, VERSION, Holdings, serial_of, version
+from keyturn.protocol.holdings import (
+    NAME_ID,
+    VERSION,
+    WAITING,
+    Holdings,
+    file_name,
+    serial_of,
+    version,
+)
 
-WAITING = ".new"  # ends a file's name until a record has named it
 MAX_WAITING = 4
 WAITING_SECONDS = 7 * 86_400
 _FILE = re.compile(f"({NAME_ID})-({VERSION})({re.escape(WAITING)})?")
@@ -37,15 +45,17 @@ class Shelf:
         return asyncio.wrap_future(self._threads.submit(work, *args))
 
     def draft(self, holder: Holder, name_id: str, label: Label) -> "Draft":
-        address = Address(holder.storage_key, holder.tenant, name_id, holder.adapters.next_serial)
+        serial = holder.adapters.next_serial
+        address = Address(holder.storage_keys[-1], holder.tenant, name_id, serial)
         return Draft(private_folder(self._drafts), self._folder / holder.tenant, address, label)
 
     def open(self, holder: Holder, name_id: str) -> Reader:
         held = holder.adapters.version_of(name_id)
-        address = Address(holder.storage_key, holder.tenant, name_id, serial_of(held))
-        for suffix in WAITING, "":  # in the order in which a sweep renames it
+        # The suffixes are in the order in which a sweep renames the file.
+        for key, suffix in product(reversed(holder.storage_keys), [WAITING, ""]):
+            address = Address(key, holder.tenant, name_id, serial_of(held))
             with suppress(OSError, Damaged), ExitStack() as on_failure:
-                path = self._folder / holder.tenant / f"{name_id}-{held}{suffix}"
+                path = self._folder / holder.tenant / (file_name(name_id, held) + suffix)
                 file = on_failure.enter_context(open(path, "rb", opener=_without_waiting))
                 reader = Reader(file, address, held.partition("-")[2])
                 on_failure.pop_all()
@@ -90,12 +100,15 @@ class Draft:
         self._writer = Writer(self._file, address, label)
         self.write = self._writer.write
 
-    def keep(self) -> str:
+    def finish(self) -> str:
         """Gives its version. The old one will be deleted on the strength of this, so it syncs."""
         stored = version(self._address.serial, self._writer.finish())
         self._file.flush()
         os.fsync(self._file.fileno())
-        name = f"{self._address.name_id}-{stored}{WAITING}"
+        return stored
+
+    def keep(self, stored: str) -> None:
+        name = file_name(self._address.name_id, stored) + WAITING
         self._path.rename(private_folder(self._folder) / name)
         for folder in self._folder, self._folder.parent:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -103,7 +116,6 @@ class Draft:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-        return stored
 
     def close(self) -> None:
         for step in self._file.close, self._path.unlink:

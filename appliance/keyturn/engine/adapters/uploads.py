@@ -44,7 +44,7 @@ class Uploads:
     async def _store(self, tenant: str, reading: Reading, size: int, most: int) -> str:
         head = await reading.head()
         holder = self._library.keyring.holder(tenant)
-        named = name_id(holder.storage_key, head.name)
+        named = name_id(holder.storage_keys[0], head.name)
         self._check(head, size, holder)
         if len({*holder.adapters.present} - {named}) >= most:
             raise over_plan(most)
@@ -61,14 +61,18 @@ class Uploads:
             await self._shelf.run(draft.write, head.raw)
             async for _, data, _ in reading.tensors(head):
                 await self._shelf.run(draft.write, data)
+            stored = await self._shelf.run(draft.finish)
             self._library.keyring.holder(tenant)  # it may have been erased or removed meanwhile
-            stored = await self._shelf.run(draft.keep)
+            await self._shelf.run(draft.keep, stored)
         finally:
             self._shelf.run(draft.close)
         await self._library.settle(tenant)
         return stored
 
     def _check(self, head: Head, size: int, holder: Holder) -> None:
+        # Whoever stole a credential may have released a key of their own choosing.
+        if head.key_check != name_id(holder.storage_keys[-1], head.name):
+            raise ApiError(409, "keys_differ", "The engine holds other keys for this tenant.")
         if head.name in self._library.base.names:
             raise refusal(f"{quoted(head.name)} is a name of the base model; choose another")
         if head.size != size:
