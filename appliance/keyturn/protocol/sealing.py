@@ -1,11 +1,13 @@
 """A tenant's keys on their way to the engine: HPKE with ML-KEM-768 and X25519."""
 
 import hashlib
-from typing import Self
+from operator import not_
+from typing import Annotated, Self
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric import mlkem, x25519
+from pydantic import Field
 
 from keyturn.errors import ApiError
 from keyturn.protocol.signing import Secret
@@ -19,6 +21,10 @@ class TenantKeys(Document):
     cache_key: Secret
     storage_key: Secret
     sharing_seed: Secret
+    # One for each revocation of credentials, whose holders know the earlier ones. The last writes.
+    later_storage_keys: list[Annotated[bytes, Field(min_length=32, max_length=32)]] = Field(
+        default=[], max_length=256, repr=False, exclude_if=not_
+    )
 
     def with_cache_key(self, cache_key: bytes) -> Self:
         return self.model_copy(update={"cache_key": cache_key})
