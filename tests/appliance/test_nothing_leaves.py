@@ -15,7 +15,7 @@ import openai
 import pytest
 
 import keyturn
-from keyturn.client import line, operator, tenant, transport, verification
+from keyturn.client import line, operator, pin, tenant, transport, verification
 from keyturn.client.proxy import Proxy
 from keyturn.errors import AttestationRefused, InputError, KeyturnError, Unreachable
 from keyturn.gateway.tls import TlsIdentity
@@ -183,7 +183,7 @@ def simulation_not_allowed(case):
 
 
 def no_pinning(case):
-    for module in (line, transport):
+    for module in (line, pin):
         case.patch(module, "pinned_context", lambda certificate: False)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from keyturn.cli.common import Json, KeepEvidence, Policy, Ttl, Url, group, progress, seconds, show
+from keyturn.cli.options import CredentialFiles
 from keyturn.errors import InputError, KeyturnError
 
 if TYPE_CHECKING:
@@ -135,25 +136,51 @@ def revoke(
     token: Annotated[str | None, typer.Argument(metavar="[TOKEN_OR_ID]")] = None,
     user: User = None,
     everything: Annotated[bool, typer.Option("--all", help="Every token issued so far.")] = False,
+    credentials: Annotated[
+        bool, typer.Option("--credentials", help="Every credential exported so far, and no token.")
+    ] = False,
     url: OtherUrl = None,
     policy: OtherPolicy = None,
     as_json: Json = False,
 ) -> None:
-    """Revoke one token, a user's tokens or all, at once."""
+    """Revoke one token, a user's tokens, all tokens or all credentials, at once."""
     from keyturn.client import tokens
 
-    if (token is not None) + (user is not None) + everything != 1:
-        raise InputError("name exactly one of a token or its id, --user USER and --all")
+    if (token is not None) + (user is not None) + everything + credentials != 1:
+        raise InputError(
+            "name exactly one of a token or its id, --user USER, --all and --credentials"
+        )
     tenant = tenant_named(name, url, policy)
     if token is not None:
         tokens.revoke_token(tenant.store, token)
     elif user is not None:
         tokens.revoke_user(tenant.store, user)
-    else:
+    elif everything:
         tokens.revoke_all(tenant.store)
+    else:
+        tenant.revoke_credentials()
     with sending("revocation"):
         receipt = tenant.visit()
-    show(_standing(tenant, receipt), as_json, "Revoked.")
+    advice = f" `keyturn tenant export {name} --release-only` prints a new one." * credentials
+    show(_standing(tenant, receipt), as_json, f"Revoked.{advice}")
+
+
+@app.command()
+def export(
+    name: Name,
+    release_only: Annotated[
+        bool, typer.Option("--release-only", help="Required: it signs no tokens or records.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Print a credential with which agents, proxies and clients release. Works offline."""
+    from keyturn.client.credential import Credential
+    from keyturn.client.keyfile import KeyStore
+
+    if not release_only:
+        raise InputError("add --release-only; to move all of a tenant, copy its key file")
+    line = Credential.of(name, KeyStore(name).read()).line()
+    show({"credential": line}, as_json, line)
 
 
 @app.command()
@@ -204,26 +231,35 @@ def status(
 
 @app.command()
 def agent(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", autocompletion=_names)],
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", autocompletion=_names)
+    ] = None,
+    credential_files: CredentialFiles = None,
     url: OtherUrl = None,
     policy: OtherPolicy = None,
     keep_evidence: KeepEvidence = None,
 ) -> None:
-    """Stay running, and release again after each restart of the appliance."""
+    """Stay running, and release again after each restart, with key files or credentials."""
     from keyturn import logs
     from keyturn.client import agent
 
     logs.start("agent")
-    agent.run([tenant_named(name, url, policy) for name in dict.fromkeys(names)], keep_evidence)
+    agent.run(
+        agent.charges(names or (), credential_files or (), *_place(url, policy)), keep_evidence
+    )
 
 
 def tenant_named(name: str, url: str | None, policy: Path | None) -> "Tenant":
-    from keyturn.client.http import appliance_url
     from keyturn.client.tenant import Tenant
+
+    return Tenant(name, *_place(url, policy))
+
+
+def _place(url: str | None, policy: Path | None) -> tuple[str | None, Path | None]:
+    from keyturn.client.http import appliance_url
     from keyturn.files import expand
 
-    return Tenant(
-        name,
+    return (
         None if url is None else appliance_url(url),
         None if policy is None else expand(policy).absolute(),
     )

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from keyturn.cli.common import At, Json, Policy, moment, printable, progress, show, show_checks
+from keyturn.cli.common import At, Json, moment, printable, progress, show, show_checks
+from keyturn.cli.options import PolicyOrEnvironment
 from keyturn.errors import ApiError, AttestationRefused, InputError, Unreachable
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 def verify(
     source: Annotated[str, typer.Argument(metavar="URL", help="An appliance, or saved evidence.")],
-    policy: Policy,
+    policy: PolicyOrEnvironment = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the evidence for an auditor.")
     ] = None,
@@ -24,12 +25,12 @@ def verify(
     from keyturn.client.http import appliance_url
     from keyturn.client.levels import on_offer
     from keyturn.client.verdict import Verdict
-    from keyturn.client.verification import load_policy, verify_live, verify_saved
+    from keyturn.client.verification import find_policy, verify_live, verify_saved
     from keyturn.files import read_json, write_json
     from keyturn_attestation.claims import Claims
     from keyturn_attestation.evidence import AnyEvidence
 
-    rules = load_policy(policy)
+    rules = find_policy(policy)()
     if "://" not in source:
         if not Path(source).exists():
             raise InputError(f"{source} is neither a file nor a URL that begins with https://")

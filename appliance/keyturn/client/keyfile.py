@@ -1,5 +1,6 @@
 """A tenant's key file: all that it needs, and all that it must not lose."""
 
+import hmac
 import re
 import secrets
 from collections.abc import Callable
@@ -12,12 +13,13 @@ from pydantic import model_validator
 from keyturn.errors import InputError, KeyturnError
 from keyturn.files import home, read_json, write_json
 from keyturn.protocol.names import NAME, NAME_RULE
-from keyturn.protocol.record import Record
+from keyturn.protocol.record import Record, Revocations
 from keyturn.protocol.sealing import TenantKeys
 from keyturn.protocol.signing import BadSignature, Secret, public_key, tenant_id
 from keyturn_attestation.claims import Document
 
 ERASED = "this tenant is erased, and has no key; `keyturn tenant release` starts afresh"
+MAX_CREDENTIAL_REVOCATIONS = 256
 
 
 class KeyFile(Document):
@@ -50,22 +52,47 @@ class KeyFile(Document):
         return self
 
     @property
+    def public_identity(self) -> bytes:
+        return public_key(self.identity)
+
+    @property
     def tenant_id(self) -> str:
-        return tenant_id(public_key(self.identity))
+        return tenant_id(self.public_identity)
 
     @property
     def current_record(self) -> Record:
         return self.open_record(self.record)
 
     def open_record(self, signed: str) -> Record:
-        return Record.verify(signed, public_key(self.identity))
+        return Record.verify(signed, self.public_identity)
 
     def with_record(self, record: Record) -> Self:
         """A new generation replaces the cache key, so no copy that hears of it has the old one."""
-        keys = self.keys
+        keys, releaser = self.keys, self.releaser
         if record.generation != self.current_record.generation:
             keys = keys.with_cache_key(secrets.token_bytes(32))
-        return self.model_copy(update={"record": record.sign(self.identity), "keys": keys})
+        if count := record.revocations.credentials:
+            # Derived, so that each copy of the key file follows, and no credential can.
+            later = [self._derived("storage", number + 1) for number in range(count)]
+            keys = keys.model_copy(update={"later_storage_keys": later})
+            releaser = self._derived("releaser", count)
+            record = record.model_copy(update={"releaser": public_key(releaser)})
+        signed = record.sign(self.identity)
+        return self.model_copy(update={"record": signed, "keys": keys, "releaser": releaser})
+
+    def _derived(self, purpose: str, number: int) -> bytes:
+        return hmac.digest(self.identity, f"keyturn {purpose} v1 {number}".encode(), "sha256")
+
+    def without_credentials(self) -> Self:
+        """Also a new generation, since the engine's key may be of a thief's choosing."""
+        record = self.current_record
+        if (count := record.revocations.credentials + 1) > MAX_CREDENTIAL_REVOCATIONS:
+            raise KeyturnError(
+                f"a key file revokes its credentials {MAX_CREDENTIAL_REVOCATIONS} times at most; "
+                "ask the operator to reinvite you"
+            )
+        record = record.revoking(Revocations(credentials=count))
+        return self.with_record(record.next_generation(erased=record.erased))
 
     def rotated(self) -> Self:
         # A scheduled rotation must not bring an erased tenant back.

@@ -4,7 +4,7 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 import anyio
@@ -15,9 +15,12 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from keyturn import logs
+from keyturn.client.credential_store import CredentialStore
+from keyturn.client.http import appliance_url
 from keyturn.client.keeper import Keeper
+from keyturn.client.recovery import Recovery
 from keyturn.client.transport import AsyncTransport
-from keyturn.client.verification import reread
+from keyturn.client.verification import find_policy
 from keyturn.errors import ApiError, AttestationRefused, InputError
 from keyturn.protocol import limits
 
@@ -53,6 +56,8 @@ class Proxy:
     async def _forward(self, request: Request) -> httpx2.Response:
         if not (path := request.scope["raw_path"]).startswith(b"/"):
             raise ApiError(400, "invalid_request", "Use this as the base URL, not as HTTP_PROXY.")
+        if query := request.scope["query_string"]:
+            path += b"?" + query
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
@@ -104,9 +109,18 @@ def _unreachable() -> ApiError:
     return ApiError(503, "engine_unavailable", "The proxy cannot reach the appliance. Try again.")
 
 
-def serve(url: str, policy: Path, keeper: Keeper | None, host: str, port: int) -> None:
-    transport = AsyncTransport(url, reread(policy), keeper)
-    reread(policy)()  # a mistyped policy ends the command at once, as a refusal does
+def serve(
+    url: str,
+    policy: Path | None,
+    credentials: Sequence[CredentialStore],
+    keeper: Keeper | None,
+    host: str,
+    port: int,
+) -> None:
+    url, source = appliance_url(url), find_policy(policy)
+    source()  # a mistyped policy ends the command at once, as a refusal does
+    recovery = Recovery(credentials, url, source, keeper) if credentials else None
+    transport = AsyncTransport(url, source, recovery, keeper)
     try:
         transport.pin.verify(None)
     except httpx2.ConnectError as error:

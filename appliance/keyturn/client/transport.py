@@ -1,116 +1,98 @@
 """HTTP clients for the `openai` package that talk only to an attested TLS key."""
 
 import os
-import threading
-from dataclasses import dataclass
-from typing import Any, Generic
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import anyio.to_thread
 import httpx2
 
-from keyturn.client.http import Client, appliance_url, connect, key_changed, pinned_context
+from keyturn.client.credential_store import find_credentials
+from keyturn.client.http import appliance_url, key_changed
 from keyturn.client.keeper import Keeper
-from keyturn.client.verification import Attested, PolicySource, attest, read_once
-from keyturn.errors import ApiError, AttestationRefused, InputError, Unreachable
+from keyturn.client.pin import Pin
+from keyturn.client.recovery import Recovery
+from keyturn.client.verification import PolicySource, find_policy, read_once
+from keyturn.errors import InputError
+from keyturn.files import expand
 
 TIMEOUT = httpx2.Timeout(600, connect=10)
-# Idle connections are dropped well before the gateway drops them, so that the two never race.
-LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100, keepalive_expiry=30)
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+File = str | os.PathLike[str]
 
 
-def http_client(url: str, *, policy: str | os.PathLike[str], **options: Any) -> httpx2.Client:
+def http_client(
+    url: str,
+    *,
+    policy: File | None = None,
+    credential: File | None = None,
+    credential_file: File | None = None,
+    **options: Any,
+) -> httpx2.Client:
     """For `openai.OpenAI(base_url=url + "/v1", api_key=token, http_client=...)`.
 
     It verifies before its first request, whenever the appliance's TLS key changes, and daily.
-    A refusal raises `AttestationRefused`. `options` go to `httpx2.Client`.
+    A refusal raises `AttestationRefused`. With a credential, as text or in a file, it also
+    releases the key when a request needs that. Policy and credential default to the
+    environment's. `options` go to `httpx2.Client`.
     """
-    transport = Transport(url, read_once(policy))
-    return httpx2.Client(**_client_options(transport.pin.url, transport, options))
+    options = _client_options(url, options)
+    transport = Transport(url, *_equipment(url, policy, credential, credential_file))
+    return httpx2.Client(**options, transport=transport)
 
 
 def async_http_client(
-    url: str, *, policy: str | os.PathLike[str], **options: Any
+    url: str,
+    *,
+    policy: File | None = None,
+    credential: File | None = None,
+    credential_file: File | None = None,
+    **options: Any,
 ) -> httpx2.AsyncClient:
     """The same, for `openai.AsyncOpenAI`."""
-    transport = AsyncTransport(url, read_once(policy))
-    return httpx2.AsyncClient(**_client_options(transport.pin.url, transport, options))
+    options = _client_options(url, options)
+    transport = AsyncTransport(url, *_equipment(url, policy, credential, credential_file))
+    return httpx2.AsyncClient(**options, transport=transport)
 
 
-def _client_options(url: str, transport: object, options: dict[str, Any]) -> dict[str, Any]:
+def _client_options(url: str, options: dict[str, Any]) -> dict[str, Any]:
     if ways_round := options.keys() & {"transport", "mounts", "proxy", "verify"}:
         raise InputError(f"`{min(ways_round)}` would go round verification; use HTTPS_PROXY")
-    return {"base_url": url, "timeout": TIMEOUT, **options, "transport": transport}
+    return {"base_url": appliance_url(url), "timeout": TIMEOUT, **options}
 
 
-@dataclass(frozen=True)
-class Channel(Generic[Client]):
-    attested: Attested
-    client: Client
-
-
-class _Pin(Generic[Client]):
-    """The connections to the key that was verified last."""
-
-    def __init__(
-        self,
-        url: str,
-        policy: PolicySource,
-        keeper: Keeper | None,
-        kind: type[Client],
-    ) -> None:
-        self.url, self._policy, self._keeper = appliance_url(url), policy, keeper
-        self._origin = _origin(httpx2.URL(self.url))
-        self._kind: type[Client] = kind
-        self._lock = threading.Lock()
-        self._failure: Exception | None = None
-        self.last: Channel[Client] | None = None
-
-    def check_destination(self, request: httpx2.Request) -> None:
-        if _origin(request.url) != self._origin:
-            raise InputError(f"this client talks only to {self.url}; check `base_url`")
-
-    def current(self) -> Channel[Client] | None:
-        """The last channel, unless its verdict is a day old or the policy has changed."""
-        last = self.last
-        return last if last and last.attested.holds(self._policy()) else None
-
-    def verify(self, stale: Channel[Client] | None) -> Channel[Client]:
-        """Verify afresh. Requests that wait for one attempt share its outcome, good or bad."""
-        earlier_failure = self._failure
-        with self._lock:
-            if (channel := self.current()) and channel is not stale:
-                return channel
-            if self._failure and self._failure is not earlier_failure:
-                raise self._failure
-            try:
-                self.last = self._open()
-            except (httpx2.ConnectError, AttestationRefused) as error:
-                self._failure = error
-                raise
-            return self.last
-
-    def _open(self) -> Channel[Client]:
-        try:
-            attested = attest(self.url, self._policy, self._keeper)
-        except (Unreachable, ApiError) as error:
-            raise httpx2.ConnectError(str(error)) from error  # which `openai` tries again
-        certificate = attested.statement.tls_certificate
-        if self.last and self.last.attested.statement.tls_certificate == certificate:
-            return Channel(attested, self.last.client)
-        # The old client is not closed: streams from a draining gateway may still use it.
-        client = connect(self._kind, verify=pinned_context(certificate), limits=LIMITS)
-        return Channel(attested, client)
-
-
-def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
-    return url.scheme, url.host, url.port
+def _equipment(
+    url: str, policy: File | None, credential: File | None, file: File | None
+) -> tuple[PolicySource, Recovery | None]:
+    files = [each for each in (credential, file) if isinstance(each, os.PathLike)]
+    stores = find_credentials(
+        credential if isinstance(credential, str) else None,
+        [*files, file] if isinstance(file, str) else files,
+    )
+    if policy is not None and not stores:
+        return read_once(policy), None
+    source = find_policy(None if policy is None else expand(policy).absolute())
+    source()  # a mistake shows now, not at the first request
+    return source, Recovery(stores, appliance_url(url), source) if stores else None
 
 
 class Transport(httpx2.BaseTransport):
-    def __init__(self, url: str, policy: PolicySource) -> None:
-        self.pin = _Pin(url, policy, None, httpx2.Client)
+    def __init__(self, url: str, policy: PolicySource, recovery: Recovery | None = None) -> None:
+        self.pin, self._recovery = Pin(url, policy, None, httpx2.Client), recovery
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        if not self._recovery:
+            return self._send(request)
+        sent, response = self._recovery.now(), self._send(request)
+        if not (remedy := self._recovery.remedy(request, response, sent)):
+            return response
+        with self.pin.heeding_refusals():
+            outcome = remedy(b"".join(response.iter_raw()))
+        return outcome or self._send(request)
+
+    def _send(self, request: httpx2.Request) -> httpx2.Response:
         self.pin.check_destination(request)
         channel = self.pin.current() or self.pin.verify(None)
         try:
@@ -121,29 +103,50 @@ class Transport(httpx2.BaseTransport):
         return self.pin.verify(channel).client.send(request, stream=True)
 
     def close(self) -> None:
+        if self._recovery:
+            self._recovery.close()
         if self.pin.last:
             self.pin.last.client.close()
 
 
 class AsyncTransport(httpx2.AsyncBaseTransport):
-    def __init__(self, url: str, policy: PolicySource, keeper: Keeper | None = None) -> None:
-        self.pin = _Pin(url, policy, keeper, httpx2.AsyncClient)
-
-    async def verify(
-        self, stale: Channel[httpx2.AsyncClient] | None = None
-    ) -> Channel[httpx2.AsyncClient]:
-        return await anyio.to_thread.run_sync(self.pin.verify, stale, abandon_on_cancel=True)
+    def __init__(
+        self,
+        url: str,
+        policy: PolicySource,
+        recovery: Recovery | None = None,
+        keeper: Keeper | None = None,
+    ) -> None:
+        self.pin, self._recovery = Pin(url, policy, keeper, httpx2.AsyncClient), recovery
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if not self._recovery:
+            return await self._send(request)
+        sent, response = self._recovery.now(), await self._send(request)
+        if not (remedy := self._recovery.remedy(request, response, sent)):
+            return response
+        with self.pin.heeding_refusals():
+            body = b"".join([chunk async for chunk in response.aiter_raw()])
+            outcome = await _in_thread(remedy, body)
+        return outcome or await self._send(request)
+
+    async def _send(self, request: httpx2.Request) -> httpx2.Response:
         self.pin.check_destination(request)
-        channel = self.pin.current() or await self.verify()
+        channel = self.pin.current() or await _in_thread(self.pin.verify, None)
         try:
             return await channel.client.send(request, stream=True)
         except httpx2.ConnectError as error:
             if not key_changed(error):
                 raise
-        return await (await self.verify(channel)).client.send(request, stream=True)
+        channel = await _in_thread(self.pin.verify, channel)
+        return await channel.client.send(request, stream=True)
 
     async def aclose(self) -> None:
+        if self._recovery:
+            self._recovery.close()
         if self.pin.last:
             await self.pin.last.client.aclose()
+
+
+async def _in_thread(call: Callable[[Argument], Result], argument: Argument) -> Result:
+    return await anyio.to_thread.run_sync(call, argument, abandon_on_cancel=True)

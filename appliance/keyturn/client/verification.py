@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from keyturn.client.http import TIMEOUT, api_error, connect, deadline, reaching
 from keyturn.client.keeper import Keeper
 from keyturn.client.verdict import Verdict
-from keyturn.errors import AttestationRefused, explain
+from keyturn.errors import AttestationRefused, InputError, explain
 from keyturn.files import expand, parse_toml, read_text
 from keyturn_attestation.claims import AzureClaims, Check, Claims, Statement
 from keyturn_attestation.evidence import (
@@ -34,6 +34,7 @@ from keyturn_policies.release import ReleasePolicy
 
 EVIDENCE_SECONDS = 120
 TRUST_SECONDS = 86_400  # keys are revoked, and firmware ages, while an appliance runs
+TEXT_VARIABLE, FILE_VARIABLE = "KEYTURN_POLICY", "KEYTURN_POLICY_FILE"
 
 PolicySource = Callable[[], ReleasePolicy]
 
@@ -76,7 +77,22 @@ def read_once(path: str | os.PathLike[str]) -> PolicySource:
 @cache
 def reread(path: str | Path) -> PolicySource:
     """Quick enough to call for each request. A pipe can be read only once."""
-    return partial(load_policy, path) if expand(path).is_file() else read_once(path)
+    file = expand(path).absolute()  # not resolved: Kubernetes swaps the links
+    return partial(load_policy, file) if file.is_file() else read_once(path)
+
+
+def find_policy(given: Path | None, remembered: str | None = None) -> PolicySource:
+    """The one that is given, or else the environment's, or else the one that is remembered."""
+    if given:
+        return reread(given)
+    text, file = (os.environ.get(name, "").strip() for name in (TEXT_VARIABLE, FILE_VARIABLE))
+    if text and file:
+        raise InputError(f"{TEXT_VARIABLE} and {FILE_VARIABLE} are both set; choose one")
+    if "=" in text:
+        return partial(_parse_policy, text.removeprefix("\ufeff"), Path(TEXT_VARIABLE))
+    if path := file or text or remembered:  # a text that sets nothing can only be a path
+        return reread(path)
+    raise InputError(f"no policy is given, and neither {FILE_VARIABLE} nor {TEXT_VARIABLE} is set")
 
 
 def attest(url: str, policy: PolicySource, keeper: Keeper | None = None) -> Attested:
