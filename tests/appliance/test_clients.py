@@ -114,3 +114,8 @@ def test_clients_honour_https_proxy(appliance, token, monkeypatch):
         appliance.tenants.run("tenant", "status", "regular")
         server.shutdown()
     assert tunnels == [f"CONNECT 127.0.0.1:{appliance.port} HTTP/1.1\r\n".encode()] * 4
+
+
+def test_proxy_does_not_buffer_a_stream(through_proxy):
+    with through_proxy.completions.create(model="m", prompt="endless", stream=True) as stream:
+        assert next(stream).choices[0].text

@@ -91,6 +91,7 @@ def test_a_reboot_needs_nobody(host, party, tmp_path, monkeypatch):
     names = "agent", "proxied", "also-proxied", "sync", "async", "unattended"
     by_agent, proxied, also_proxied, sync, by_async, unattended = map(party, names)
     (tmp_path / "file").touch()
+    host.tenants.path.mkdir()
     container = {"KEYTURN_HOME": str(tmp_path / "file/home"), "HOME": str(tmp_path / "file/home")}
     container["KEYTURN_POLICY"], log, port = host.policy.read_text(), tmp_path / "log", free_port()
     (mounted := tmp_path / "mounted").write_text(f"{proxied.credential}\n{also_proxied.credential}")
@@ -252,3 +253,20 @@ def test_revoking_undoes_what_a_credential_has_done(host, party, keyturn, home):
     with pytest.raises(KeyturnError, match="revoked"):
         second.release()
     keyturn("tenant", "release", "acme")
+
+
+def test_status_shows_a_suspension_and_a_reinvite_takes_a_new_key(host, party, keyturn):
+    acme, place = party(), ("--url", host.url, "--policy", host.policy)
+    account, old = acme.visit().name, acme.store.read()
+    keyturn("operator", "suspend", account, *place)
+    assert "suspended    yes" in keyturn("tenant", "status", "acme")
+    keyturn("operator", "resume", account, *place)
+
+    invite = keyturn("operator", "reinvite", account, *place).strip()
+    with pytest.raises(ApiError, match="blocked"):
+        acme.holder().release()
+    onboard = "tenant", "onboard", "acme", "--invite", invite, *place
+    assert "Move that file away" in keyturn(*onboard, status=2) and acme.store.read() == old
+    acme.store.path.unlink()
+    assert keyturn(*onboard) == keyturn(*onboard)
+    assert acme.visit().name == account and acme.store.read().identity != old.identity

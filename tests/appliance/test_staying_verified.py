@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ import httpx2
 import jwt
 import pytest
 
-import keyturn
+from keyturn import http_client
 from keyturn.client import operator, verification
 from keyturn.client.keeper import Keeper
 from keyturn.client.keyfile import KeyFile
@@ -43,7 +44,7 @@ def send(request, impostor, policy):
     if request.param == "agent":
         yield request.getfixturevalue("tenant").visit
     else:
-        with keyturn.http_client(impostor.url, policy=policy) as http:
+        with http_client(impostor.url, policy=policy) as http:
             yield lambda: http.get("/v1/models")
 
 
@@ -163,3 +164,25 @@ def test_each_accepted_statement_is_kept_once(tmp_path):
     for each in (first, first.model_copy(update={"challenge": bytes(32)}), second):
         keeper.keep(each, accepted=True)
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_policy_from_the_environment_adds_no_roots(impostor, keyturn, monkeypatch):
+    monkeypatch.setenv("KEYTURN_POLICY", policy_text())
+    assert "Accepted" in keyturn("verify", impostor.url)
+    monkeypatch.delenv("KEYTURN_ALLOW_SIMULATED")
+    assert "KEYTURN_ALLOW_SIMULATED" in keyturn("verify", impostor.url, status=1)
+    with http_client(impostor.url) as http, pytest.raises(AttestationRefused, match="roots"):
+        http.get("/v1/models")
+    assert impostor.received == []
+
+
+@pytest.mark.parametrize("pin", ["images", "models", "operators"])
+def test_arbitrary_or_missing_reference_values_never_pass(impostor, policy, keyturn, pin):
+    assert "Accepted" in keyturn("verify", impostor.url, "--policy", policy)
+    (line,) = (each for each in policy_text().split("\n") if each.startswith(pin))
+    changed = line[:-3] + ("1" if line[-3] == "0" else "0") + line[-2:]
+    for text, status in (changed, 1), (f"{pin} = []", 2), ("", 2):
+        policy.write_text(policy_text().replace(line, text))
+        shown = keyturn("verify", impostor.url, "--policy", policy, status=status)
+        assert "Accepted" not in shown
+        assert re.search(f"FAIL +{pin[:-1]} " if status == 1 else f"{pin}: ", shown)

@@ -222,7 +222,8 @@ def status(
     tenant = tenant_named(name, url, policy)
     with progress("Verifying"):
         standing = _standing(tenant, tenant.visit())
-    words = standing | {key: "yes" if standing[key] else "no" for key in ("released", "erased")}
+    flags = "suspended", "released", "erased"
+    words = standing | {key: "yes" if standing[key] else "no" for key in flags}
     lines = [f"{key:<12} {value}" for key, value in words.items()]
     if tenant.terms.catalogue == "changed":
         lines.append(tenant.terms.about_catalogue(name))
@@ -286,6 +287,7 @@ def _standing(tenant: "Tenant", receipt: "Receipt") -> dict[str, object]:
         "id": key_file.tenant_id,
         "url": tenant.url or key_file.url,
         "plan": receipt.plan,
+        "suspended": receipt.suspended,
         "released": receipt.released,
         "erased": record.erased,
         "generation": record.generation,

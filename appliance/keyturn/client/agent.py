@@ -94,6 +94,8 @@ def watch(
 
 
 def _state(tenant: Visitor, receipt: Receipt) -> str:
+    if receipt.suspended:
+        return "suspended by the operator"
     if receipt.released:
         return "the key is released"
     return "erased, so nothing is released" if tenant.erased else "the next request will release"

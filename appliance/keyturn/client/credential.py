@@ -7,7 +7,7 @@ import secrets
 from functools import lru_cache
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from keyturn.client.keyfile import ERASED, KeyFile
 from keyturn.errors import InputError, KeyturnError
@@ -32,7 +32,7 @@ class Credential(Document):
     public_identity: PublicKey
     releaser: Secret
     storage_key: Secret
-    later_storage_keys: list[Secret]
+    later_storage_keys: list[bytes] = Field(repr=False)
     sharing_seed: Secret
     record: str
 

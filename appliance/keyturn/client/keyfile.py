@@ -4,11 +4,12 @@ import hmac
 import re
 import secrets
 from collections.abc import Callable
+from operator import not_
 from pathlib import Path
 from typing import Literal, Self
 
 from filelock import FileLock
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from keyturn.errors import InputError, KeyturnError
 from keyturn.files import home, read_json, write_json
@@ -30,9 +31,10 @@ class KeyFile(Document):
     releaser: Secret  # signs visits
     keys: TenantKeys
     record: str
+    reinvite: str | None = Field(default=None, exclude_if=not_)  # the one that it was made for
 
     @classmethod
-    def generate(cls, url: str, policy: Path) -> Self:
+    def generate(cls, url: str, policy: Path, reinvite: str | None = None) -> Self:
         identity, releaser, cache, storage, seed = (secrets.token_bytes(32) for _ in range(5))
         return cls(
             url=url,
@@ -41,6 +43,7 @@ class KeyFile(Document):
             releaser=releaser,
             keys=TenantKeys(cache_key=cache, storage_key=storage, sharing_seed=seed),
             record=Record(number=1, releaser=public_key(releaser)).sign(identity),
+            reinvite=reinvite,
         )
 
     @model_validator(mode="after")

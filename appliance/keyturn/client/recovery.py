@@ -80,6 +80,7 @@ class Recovery:
     def now(self) -> float:
         """To be noted before a request is sent."""
         if self._pid != os.getpid():  # a fork leaves threads behind, and their locks held
+            self.close()
             self._start()
         return time.monotonic()
 

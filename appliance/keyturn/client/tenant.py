@@ -38,12 +38,19 @@ class Tenant(Visitor):
         reread(self.policy)()
         invite = "".join(invite.split())  # mail wraps long lines
         try:
-            Invite.unverified(invite)
+            claims = Invite.unverified(invite)
         except BadSignature:
             raise InputError("that is no invite code; was all of it copied?") from None
 
+        reinvite = claims.id if claims.account else None
         if not self.store.path.exists():
-            self.store.create(KeyFile.generate(self.url, self.policy))
+            self.store.create(KeyFile.generate(self.url, self.policy, reinvite))
+        elif reinvite and reinvite != self.store.read().reinvite:
+            # Not left to the appliance, whose host could lift the block on a stolen key.
+            raise InputError(
+                f"this invite is for a new key, and {self.store.path} holds an earlier one. "
+                "Move that file away, or onboard under another NAME"
+            )
         elif choice and choice.level == "private":
             self.choose(choice)
         receipt = self.start(invite)
