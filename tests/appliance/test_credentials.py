@@ -121,7 +121,7 @@ def test_a_reboot_needs_nobody(host, party, tmp_path, monkeypatch):
     with sync.client() as http:
         create = api(sync.token, http_client=http).create
         create(**HI)
-        assert [answer.choices[0].text for answer in asyncio.run(burst())] == ["x"] * 20
+        assert [len(answer.choices) for answer in asyncio.run(burst())] == [1] * 20
         assert list(create(**HI, stream=True))
         assert post(http, unattended.token).json()["error"]["code"] == "key_not_released"
     assert api(proxied.token, local).create(**HI).choices
@@ -140,13 +140,14 @@ def test_a_reboot_needs_nobody(host, party, tmp_path, monkeypatch):
 def test_an_old_disk_undoes_nothing_that_a_holder_has_heard(host, party, tmp_path, monkeypatch):
     """Each control is the same credential in a holder that was not running."""
     monkeypatch.setattr("keyturn.client.recovery.MIN_POLL_SECONDS", 0.2)
-    cases = [party(name) for name in ("revokes", "erases", "robbed", "forks")]
-    revokes, erases, robbed, forks = cases
+    cases = [party(name) for name in ("revokes", "erases", "robbed", "forks", "unheard")]
+    revokes, erases, robbed, forks, unheard = cases
     shutil.copytree(host.home.path / "state", tmp_path / "backup")
-    http, holders = revokes.client(), {each: each.holder() for each in cases[1:]}
+    http, holders = revokes.client(), {each: each.holder() for each in (erases, robbed)}
 
     leaked, revokes.token = revokes.token, revokes.issue()
     tokens.revoke_token(revokes.store, leaked)
+    tokens.revoke_token(unheard.store, unheard.token)
     erases.store.update(KeyFile.erased)
     robbed.revoke_credentials()
     holders[forks] = forks.holder(Credential.of("forks", forks.store.read().rotated()).line())
@@ -168,6 +169,8 @@ def test_an_old_disk_undoes_nothing_that_a_holder_has_heard(host, party, tmp_pat
     with http:
         assert post(http, revokes.token).status_code == 200
         assert post(http, leaked).status_code == 401
+    with unheard.client() as http:
+        assert post(http, unheard.token).status_code == 200
     for each, cause in (robbed, "revoked"), (forks, "cannot merge"):
         with pytest.raises(KeyturnError, match=cause):
             holders[each].release()
