@@ -1,0 +1,101 @@
+"""The engine's end of the processes that match grammars. Nothing that they do can raise here."""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager, suppress
+
+from keyturn.engine.grammars.spec import Setup
+
+MASK, REFUSED = b"M", b"R"
+TOO_COSTLY = "it takes too much time or memory"
+
+
+class Nursery:
+    """Starts with the first grammar, and again if it has died."""
+
+    def __init__(self, setup: Callable[[], Setup]) -> None:
+        self._setup = setup
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def match(self, spec: str, ends: Set[int]) -> "Matcher":
+        """`ends` are the tokens that end the answer, and so may follow only a whole one."""
+        if self.process is None or self.process.poll() is not None:
+            self._start()
+        ours, theirs = _pair()
+        with theirs, _file(f"{json.dumps(list(ends))}\n{spec}") as order:
+            socket.send_fds(self._orders, [b"."], [theirs.fileno(), order])
+        return Matcher(ours, self._mask_bytes)
+
+    def close(self) -> None:
+        if self.process:
+            self._orders.close()
+            self.process.wait()
+
+    def _start(self) -> None:
+        self.close()
+        setup = self._setup()
+        self._mask_bytes = -(-setup.size // 32) * 4
+        self._orders, theirs = _pair()
+        with theirs, _file(setup.dumps()) as source:
+            self.process = subprocess.Popen(
+                [sys.executable, "-Pm", f"{__package__}.matching", str(theirs.fileno())],
+                stdin=source,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+
+
+class Matcher:
+    def __init__(self, line: socket.socket, mask_bytes: int) -> None:
+        self._line, self._mask_bytes = line, mask_bytes
+        self.mask: bytes | None = None  # a bit for each token that may come next
+        self.refusal: str | None = None
+
+    def has_answered(self, wait: float = 0) -> bool:
+        if self.mask is None and self.refusal is None:
+            poller = select.poll()
+            poller.register(self._line, select.POLLIN)
+            if not poller.poll(wait * 1000):
+                return False
+            answer = b""
+            with suppress(OSError):
+                answer = self._line.recv(self._mask_bytes + 4096)
+            if answer.startswith(MASK) and len(answer) == 1 + self._mask_bytes:
+                self.mask = answer[1:]
+            else:
+                cause = answer[1:] if answer.startswith(REFUSED) else b""
+                self.refusal = cause.decode(errors="replace") or TOO_COSTLY
+        return True
+
+    def advance(self, token: int) -> None:
+        self.mask = None
+        with suppress(OSError):  # its silence will tell
+            self._line.send(token.to_bytes(4))
+
+    def close(self) -> None:
+        self._line.close()
+
+
+def read_all(file: int) -> str:
+    return os.pread(file, os.fstat(file).st_size, 0).decode()
+
+
+def _pair() -> tuple[socket.socket, socket.socket]:
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ours.setblocking(False)
+    return ours, theirs
+
+
+@contextmanager
+def _file(text: str) -> Iterator[int]:
+    """In memory. Unlike a pipe, it takes any amount with no reader to wait for."""
+    with os.fdopen(os.memfd_create("grammar"), "wb") as file:
+        file.write(text.encode())
+        file.flush()
+        yield file.fileno()
