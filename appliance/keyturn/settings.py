@@ -25,6 +25,9 @@ class EngineSettings(Document):
     max_batch_tokens: int = Field(default=1024, ge=16, le=1 << 20)
     cache_mib: int = Field(default=1024, ge=1)
     burst_sequences: int | None = Field(default=None, ge=0)  # default: by device
+    prefill_tokens: int | None = Field(default=None, ge=16)  # default: by device
+    quantization: Literal["awq", "fp8"] | None = None  # as the weights are stored
+    tool_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
 
     @model_validator(mode="after")
     def _check_dtype(self) -> Self:
@@ -113,6 +116,9 @@ version = 1
 # A Hugging Face name, or a folder of safetensors weights.
 model = {json.dumps(model, ensure_ascii=False)}
 
+# More names that requests may give it, so that applications need no change.
+# aliases = ["gpt-4o-mini"]
+
 # The public half of operator.key. It checks invites, and tenants' policies pin it.
 operator = "{operator}"
 
@@ -151,7 +157,10 @@ port = {defaults.port}
 # max_sequences = {defaults.engine.max_sequences}
 # max_batch_tokens = {defaults.engine.max_batch_tokens}
 # cache_mib = {defaults.engine.cache_mib}
-# burst_sequences = 64  # what bursts may add to a step that others share; default: by device
+# burst_sequences = 128  # what bursts may add to a step that others share; default: by device
+# prefill_tokens = 512  # of one tenant's prompts in a step; default: by device
+# quantization = "awq"  # or "fp8", if the model's weights are stored so
+# tool_parser = "auto"  # as the chat template writes calls; or "hermes", "llama3_json", "mistral"
 
 # [collateral]
 # folder = "vendors"  # instead of asking AMD, Intel and NVIDIA

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from keyturn.engine import quantisation, word_cache
 from keyturn.engine.architectures import backend_for
 from keyturn.runtime import Runtime
 from keyturn.settings import EngineSettings, ParkingSettings, SharingSettings
@@ -58,7 +59,7 @@ def engine_options(
     """`mode` is a cache mode, or for audits and benchmarks `off`. Parking needs its folder."""
     from vllm.config import KVTransferConfig
 
-    return DEVICE_OPTIONS[settings.device] | {
+    options = DEVICE_OPTIONS[settings.device] | {
         "model": str(model),
         "model_impl": "vllm",
         "config_format": "hf",  # config.json, which the allow-list has read, and no other
@@ -70,10 +71,11 @@ def engine_options(
             "cache_mode": mode,
             "cache_dtype": settings.cache_dtype,
             "burst_sequences": settings.burst_sequences,
+            "prefill_tokens": settings.prefill_tokens,
             "parking": parking.model_dump(mode="json"),
             "sharing": sharing.model_dump(mode="json"),
         },
-        "scheduler_cls": "keyturn.engine.scheduler.Scheduler",
+        "scheduler_cls": "keyturn.engine.grammars.scheduler.Scheduler",
         "async_scheduling": True,
         "distributed_executor_backend": "uni",
         "kv_transfer_config": KVTransferConfig(
@@ -97,7 +99,9 @@ def engine_options(
         "seed": int.from_bytes(os.urandom(4)),
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
+        "mm_processor_cache_gb": 0,  # all tenants would share it, if a model ever took images
     }
+    return options | quantisation.options(model, settings.quantization, settings.device)
 
 
 def serve(runtime: Runtime) -> None:
@@ -114,6 +118,7 @@ def serve(runtime: Runtime) -> None:
 
     from keyturn.engine.adapters import serving as adapters
 
+    word_cache.switch_off()
     arguments = make_arg_parser(FlexibleArgumentParser()).parse_args([])
     parking = settings.parking.model_copy(update={"folder": runtime.parked})
     caches = settings.cache_mode, parking, settings.sharing

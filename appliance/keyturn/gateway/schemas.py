@@ -2,23 +2,16 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from keyturn.errors import ApiError, problems
+from keyturn.gateway.fields import BY_KIND, OTHER, TEXT, Dropped, Fault, Fields
+from keyturn.gateway.messages import Message
+from keyturn.gateway.tools import ResponseFormat, ToolChoice, Tools, check_together
 
 MAX_CHOICES = 128  # n, times the number of prompts
 MAX_MESSAGES = 10_000
-MAX_PARTS = 1000
+SUCCESSORS = {"functions": "tools", "function_call": "tool_choice"}
 
 Count = Annotated[int, Field(ge=0, le=1 << 24)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -28,6 +21,12 @@ Seed = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63), AfterValidator(lambda s:
 Partition = Annotated[str, Field(max_length=1024)]
 Text = Annotated[str, Field(min_length=1)]
 TokenIds = Annotated[list[Count], Field(min_length=1, fail_fast=True)]
+Stop = Annotated[Text, Field(max_length=1000)]
+Stops = Annotated[list[Stop], Field(max_length=4, fail_fast=True)]
+Prompt = Annotated[Annotated[Text, TEXT] | Annotated[TokenIds, OTHER], BY_KIND]
+Prompts = Annotated[list[Prompt], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
+# OpenAI reads 0 as the likeliest token alone, and vLLM refuses it.
+TopP = Annotated[float, Field(ge=0, le=1), AfterValidator(lambda p: max(p, 1e-6))]
 
 
 def _listed(value: Any) -> Any:
@@ -40,64 +39,34 @@ def _prompts(value: Any) -> Any:
     return [value] if is_one else value
 
 
-def _kind(value: Any) -> str:
-    return "<text>" if isinstance(value, str) else "<list>"
+def _refusal(error: ValidationError) -> ApiError:
+    (place, cause), fault = problems(error)[0], error.errors()[0]
+    steps = [step for step in place.split(".") if step not in ("", TEXT.tag, OTHER.tag)]
+    if isinstance(inner := fault.get("ctx", {}).get("error"), Fault):
+        steps.append(inner.place)
+    place = ".".join(steps)
+    if fault["type"] != "extra_forbidden":
+        return ApiError(400, "invalid_request", f"{place or 'The body'}: {cause}", place or None)
+    advice = f" Use `{SUCCESSORS[place]}`." if place in SUCCESSORS else ""
+    message = f"The field `{place}` is not supported.{advice}"
+    return ApiError(400, "unsupported_parameter", message, place)
 
 
-class _Fields(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_empty(cls, fields: Any) -> Any:
-        """Clients send null for what they do not use, and echo replies with `tool_calls: []`."""
-        if not isinstance(fields, dict):
-            return fields
-        given = {
-            name: value
-            for name, value in fields.items()
-            if value is not None and (value != [] or name in cls.model_fields)
-        }
-        # One unknown field is enough to name. A million would each get an error of its own.
-        unknown = [name for name in given if name not in cls.model_fields]
-        for name in unknown[1:]:
-            del given[name]
-        return given
-
-
-class TextPart(_Fields):
-    type: Literal["text"]
-    text: str
-
-
-class Message(_Fields):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        Annotated[str, Tag("<text>")]
-        | Annotated[list[TextPart], Field(max_length=MAX_PARTS, fail_fast=True), Tag("<list>")],
-        Discriminator(_kind),
-    ]
-    name: str | None = None
-
-
-class StreamOptions(_Fields):
+class StreamOptions(Fields):
     include_usage: bool = False
+    include_obfuscation: Dropped[Literal[False]] = None
 
 
-class Generation(_Fields):
+class Generation(Fields):
     route: ClassVar[str]
 
     model: str
     max_tokens: Count | None = None
     temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_p: TopP | None = None
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     seed: Seed | None = None
-    stop: Annotated[
-        list[Annotated[Text, Field(max_length=1000)]],
-        Field(max_length=4, fail_fast=True),
-        BeforeValidator(_listed),
-    ] = []
+    stop: Annotated[Stops, BeforeValidator(_listed, json_schema_input_type=Stop | Stops)] = []
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: (
@@ -106,7 +75,9 @@ class Generation(_Fields):
                 Annotated[str, Field(pattern="^[0-9]{1,8}$")],
                 Annotated[float, Field(ge=-100, le=100)],
             ],
-            Field(max_length=300, fail_fast=True),
+            Field(
+                max_length=300, fail_fast=True, json_schema_extra={"additionalProperties": False}
+            ),
         ]
         | None
     ) = None
@@ -114,7 +85,7 @@ class Generation(_Fields):
     stream_options: StreamOptions | None = None
     cache_salt: Partition | None = None
     prompt_cache_key: Partition | None = None
-    user: str | None = Field(default=None, exclude=True)  # only a token can name a user
+    user: Dropped[str] = None  # only a token can name a user
 
     @property
     def choices(self) -> int:
@@ -125,13 +96,7 @@ class Generation(_Fields):
         try:
             request = cls.model_validate_json(body)
         except ValidationError as error:
-            place, cause = problems(error)[0]
-            place = place.replace(".<text>", "").replace(".<list>", "")
-            if error.errors()[0]["type"] == "extra_forbidden":
-                message = f"The field `{place}` is not supported."
-                raise ApiError(400, "unsupported_parameter", message, place) from None
-            message = f"{place or 'The body'}: {cause}"
-            raise ApiError(400, "invalid_request", message, place or None) from None
+            raise _refusal(error) from None
         if request.choices > MAX_CHOICES:
             message = f"n times the number of prompts is at most {MAX_CHOICES}."
             raise ApiError(400, "invalid_request", message, "n")
@@ -148,25 +113,35 @@ class Chat(Generation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs | None = None
-    store: Literal[False] = Field(default=False, exclude=True)
-    metadata: dict[str, Any] = Field(default={}, exclude=True)
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Annotated[str, Field(max_length=16)] | None = None
+    store: Dropped[Literal[False]] = None
+    modalities: Dropped[Annotated[list[Literal["text"]], Field(fail_fast=True)]] = None
+    metadata: Dropped[dict[str, Any]] = None
+    prediction: Dropped[dict[str, Any]] = None
+    prompt_cache_options: Dropped[dict[str, Any]] = None
+    prompt_cache_retention: Dropped[str] = None
+    safety_identifier: Dropped[str] = None
+    service_tier: Dropped[str] = None
+    verbosity: Dropped[str] = None
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        check_together(self.tools, self.tool_choice, self.response_format)
+        return self
 
 
 class Completion(Generation):
     route = "/v1/completions"
 
-    prompt: Annotated[
-        list[
-            Annotated[
-                Annotated[Text, Tag("<text>")] | Annotated[TokenIds, Tag("<list>")],
-                Discriminator(_kind),
-            ]
-        ],
-        Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),
-        BeforeValidator(_prompts),
-    ]
+    prompt: Annotated[Prompts, BeforeValidator(_prompts, json_schema_input_type=Prompt | Prompts)]
     echo: bool = False
     logprobs: TopLogprobs | None = None
+    best_of: Dropped[Literal[1]] = None
+    suffix: Dropped[Literal[""]] = None
 
     @property
     def choices(self) -> int:

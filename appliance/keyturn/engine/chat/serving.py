@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
@@ -31,6 +32,7 @@ def start(state: State, tokenizer: Any, tool_parser: str) -> None:
         return str(tokenizer.apply_chat_template(messages, tools=tools, tokenize=False))
 
     state.template = Template.probe(apply, tool_parser)
+    state.render = partial(_render, state)
 
 
 async def chat(asked: Asked, request: Request) -> Response:
@@ -47,7 +49,7 @@ async def complete(asked: Asked, request: Request) -> Response:
     return await _respond(handler, CompletionRequest, fields, request, reply)
 
 
-async def render(state: State, asked: Chat) -> Sequence[int]:
+async def _render(state: State, asked: Chat) -> Sequence[int]:
     # Whatever is wrong with a request's messages, its own rendering will say.
     with suppress(Exception):
         fields, _ = translate(dict(asked), state.template)

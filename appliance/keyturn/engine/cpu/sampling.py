@@ -46,7 +46,23 @@ def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Ten
     return filtered
 
 
+def apply_grammar_masks(
+    logits: Tensor,
+    logits_stride: int,
+    requests: Tensor,
+    first_logits: Tensor,
+    masks: Tensor,
+    *sizes: int,
+    **constants: int,
+) -> None:
+    """A request has one row of logits, since nothing speculates."""
+    for request, mask in zip(requests.tolist(), masks.numpy(), strict=False):
+        allowed = np.unpackbits(mask.view(np.uint8), count=logits.shape[1], bitorder="little")
+        logits[first_logits[request]].masked_fill_(torch.from_numpy(allowed == 0), -torch.inf)
+
+
 OVERRIDES: dict[str, Callable[..., Any]] = {
+    "vllm.v1.worker.gpu.structured_outputs._apply_grammar_bitmask_kernel": apply_grammar_masks,
     "vllm.v1.worker.gpu.sample.gumbel.apply_temperature": scale_by_temperature,
     "vllm.v1.worker.gpu.sample.gumbel.gumbel_sample": gumbel_sample,
     "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs": compute_token_logprobs,

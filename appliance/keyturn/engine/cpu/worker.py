@@ -8,7 +8,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-import keyturn.engine.cpu.experts  # noqa: F401  (registers itself)
+from keyturn.engine.cpu import experts, weights  # noqa: F401  (they register themselves)
 from keyturn.engine.worker import Worker
 from keyturn_kernels.cpu import Cpu
 from keyturn_kernels.interface import Kernels

@@ -24,13 +24,15 @@ def items_of(tokens: Sequence[int]) -> list[str]:
 
 
 async def preamble(chat: Chat, render: Render) -> Sequence[int]:
-    """The tokens that follow from the leading system messages, whatever a user then says."""
+    """The tokens that follow from the tools and the leading system messages, whatever follows."""
     messages = chat.get("messages", [])
     system = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-    if not system:
+    tools = chat.get("tools", [])
+    if not (system or tools):
         return []
     one, other = [
-        await render({"messages": [*system, {"role": "user", "content": text}]}) for text in "a?"
+        await render({"messages": [*system, {"role": "user", "content": text}], "tools": tools})
+        for text in "a?"
     ]
     return one[: common_length(one, other)]
 
