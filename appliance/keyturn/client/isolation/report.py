@@ -1,0 +1,58 @@
+"""What the operator is shown."""
+
+from dataclasses import asdict
+from typing import Any
+
+from keyturn.client.isolation.verdict import Verdict
+
+MOST_REASONS = 12
+MARKS = {"pass": "ok", "fail": "FAIL", "inconclusive": "--"}
+ROW = "{:<4}  {:<23}  {:>7}  {:>13}  {:>12}  {:>10}"
+ENDINGS = {
+    "pass": "Passed: no answer showed a trace of another tenant or user.",
+    "fail": "Failed.",
+    "inconclusive": "Inconclusive, which is no pass.",
+}
+
+
+def document(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "passed": verdict.result == "pass",
+        "verdict": verdict.result,
+        "reasons": verdict.reasons,
+        "noise": verdict.scale.noise,
+        "separation": verdict.scale.separation,
+        "tolerance": verdict.scale.tolerance,
+        "checks": {
+            name: {
+                "passed": verdict.result_of(check) == "pass",
+                "verdict": verdict.result_of(check),
+            }
+            | {key: value for key, value in asdict(check).items() if not isinstance(value, list)}
+            for name, check in verdict.checks.items()
+        },
+    }
+
+
+def text(verdict: Verdict) -> str:
+    scale, checks, reasons = verdict.scale, verdict.checks.values(), verdict.reasons
+    lines = [ROW.format("", "check", "answers", "others' words", "others' hits", "widest gap")]
+    for name, check in verdict.checks.items():
+        counts = check.answers, check.foreign_words, check.foreign_hits
+        gap = "" if check.gap is None else f"{check.gap:.4f}"
+        lines.append(ROW.format(MARKS[verdict.result_of(check)], name, *counts, gap).rstrip())
+    lines += [
+        "",
+        f"A gap is how far log-probabilities are from the solo run's. The tolerance, "
+        f"{scale.tolerance:.4f},\nfollows from the noise, {scale.noise:.4f}, and the gap between "
+        f"the two closest tenants, {scale.separation:.4f}.",
+        f"Of {sum(check.answers for check in checks)} answers, "
+        f"{sum(check.own_words for check in checks)} said their own secret word and "
+        f"{sum(check.own_hits for check in checks)} hit their own cache.",
+        "",
+        ENDINGS[verdict.result],
+        *(f"  {reason}" for reason in reasons[:MOST_REASONS]),
+    ]
+    if len(reasons) > MOST_REASONS:
+        lines.append(f"  and {len(reasons) - MOST_REASONS} more, which --json lists")
+    return "\n".join(lines)

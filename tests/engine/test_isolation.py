@@ -1,0 +1,147 @@
+"""`keyturn audit isolation` on the real engine: as it is, and with each of three faults."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+
+import pytest
+
+from keyturn.client.probing.crowd import Crowd
+from tests.support.appliance import KEYTURN, Appliance, Home
+
+pytestmark = pytest.mark.engine
+
+DEVICE_TOKENS = 4096  # more than the cache holds, at over 512 bytes each
+FAULTS = "adapters", "keys", "partitions"
+# The command, where the appliance's libraries cannot be imported.
+LIGHT = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "numpy", "safetensors", "flask", "vllm"]))
+from keyturn.cli import main
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory, tiny_llama):
+    patches = [f"crossings.{fault}" for fault in FAULTS]
+    with closing(Appliance(tmp_path_factory.mktemp("isolation"), tiny_llama, patches)) as made:
+        made.set_table("engine", max_context=320, cache_mib=2)
+        made.set_table("adapters", max_rank=8)
+        yield made.start()
+
+
+def start(real, *options):
+    place = "--url", real.url, "--policy", real.policy
+    return subprocess.Popen(
+        [sys.executable, "-c", LIGHT, "audit", "isolation", *place, *options],
+        env=real.home.environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def audit(real, *options, status):
+    command = start(real, "--json", *options)
+    output, progress = command.communicate()
+    assert command.returncode == status and "Traceback" not in progress, output + progress
+    assert_nothing_is_left(real)
+    return json.loads(output)
+
+
+@contextmanager
+def switched_on(real, fault):
+    (cue := real.folder / fault).touch()
+    try:
+        yield
+    finally:
+        cue.unlink()
+
+
+def assert_nothing_is_left(real):
+    assert real.operator("tenants")["tenants"] == []
+    assert not [path for path in (real.home.path / "adapters").rglob("*") if path.is_file()]
+
+
+def test_the_suite_passes_even_with_a_small_context(real, tmp_path):
+    (plans := tmp_path / "plans.toml").write_text("[small]\ncontext = 144")
+    real.operator("plans", plans)
+    found = audit(real, "--tokens", "4", "--plan", "small", status=0)
+    assert found["passed"] and len(found["checks"]) == 7
+    assert 4 < found["checks"]["after a long answer"]["longest_answer"] < 32
+    assert all(check["gap"] < 1e-3 for check in found["checks"].values() if check["gap"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("adapters", "log-probabilities strayed"),
+        ("keys", "NaN"),
+        ("partitions", "hit cached tokens that it had not sent"),
+    ],
+)
+def test_control_the_suite_fails(real, fault, reason):
+    with switched_on(real, fault):
+        found = audit(real, "--tokens", "1", status=1)
+    assert not found["passed"] and any(reason in each for each in found["reasons"]), found
+
+
+def test_an_interrupted_suite_leaves_nothing(real):
+    with start(real) as command:
+        next(line for line in command.stderr if line.startswith("Tenant 4 "))
+        assert len(real.operator("tenants")["tenants"]) >= 3
+        command.send_signal(signal.SIGTERM)
+        output, progress = command.communicate()
+    assert command.returncode and not output and "Traceback" not in progress
+    assert_nothing_is_left(real)
+
+
+@pytest.fixture
+def guests(real, monkeypatch):
+    monkeypatch.setenv("KEYTURN_HOME", str(real.home.path))
+    with Crowd(real.url, real.policy) as crowd:
+        yield crowd.join(3)
+
+
+def send_private_prompt(real, guest, **fields):
+    reply = real.post(guest.token, prompt="heron " * 50, max_tokens=1, temperature=0, **fields)
+    return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"], reply.json()["choices"]
+
+
+def flood_the_device(real, guest):
+    prompts = [[token] * 300 for token in range(DEVICE_TOKENS // 300 + 1)]
+    assert real.post(guest.token, prompt=prompts, max_tokens=1).status_code == 200
+
+
+def test_a_prompt_in_a_lower_tier_hits_for_its_owner_alone(real, guests):
+    def send(guest):
+        cached, (choice,) = send_private_prompt(real, guest, logprobs=0)
+        return cached, *choice["logprobs"]["token_logprobs"]
+
+    owner, other, flooder = guests
+    cached, logprob = send(owner)
+    flood_the_device(real, flooder)
+    assert cached == 0 and send(other) == pytest.approx((0, logprob), abs=1e-3)
+    assert send(owner) == pytest.approx((288, logprob), abs=1e-3)
+
+
+def test_control_without_its_salt_it_hits_for_another_tenant(real, guests):
+    owner, other, flooder = guests
+    with switched_on(real, "partitions"):
+        send_private_prompt(real, owner)
+        flood_the_device(real, flooder)
+        assert send_private_prompt(real, other)[0] == 288
+
+
+@pytest.mark.long
+def test_without_a_url_it_audits_an_appliance_of_its_own(tmp_path, tiny_llama):
+    (temporary := tmp_path / "tmp").mkdir()
+    environment = Home(tmp_path / "home").environment(TMPDIR=str(temporary))
+    del environment["KEYTURN_ALLOW_SIMULATED"]
+    command = [*KEYTURN, "audit", "isolation", "--model", tiny_llama, "--tokens", "4"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "\nPassed: " in done.stdout, done
+    assert list(tmp_path.rglob("*")) == [temporary]
