@@ -47,7 +47,7 @@ class Answer:
     ) -> None:
         """`generate` must stop when it is cancelled."""
         counting.current.set(self._tally)
-        await self._send({"type": "http.response.start", "status": 200})
+        await self._send({"type": "http.response.start", "status": 200, "headers": []})
         answering = asyncio.create_task(key.run(request_id, lambda: self._stream(generate)))
         tasks = [answering, asyncio.create_task(self._listen())]
         try:

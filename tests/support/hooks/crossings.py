@@ -8,10 +8,10 @@ def adapters(process, scratch):
 
         using, owners = Adapters.using, {}
 
-        def by_name_alone(self, tenant, model):
+        def by_name_alone(self, tenant, model, *rest):
             if (scratch / "adapters").exists() and model == "audit":
                 tenant = owners.setdefault(model, tenant)
-            return using(self, tenant, model)
+            return using(self, tenant, model, *rest)
 
         Adapters.using = by_name_alone
 
