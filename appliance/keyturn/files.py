@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -95,6 +96,12 @@ def write_json(path: Path, document: BaseModel, *, replace: bool = False) -> Non
 
 
 def write_text(path: Path, text: str, *, replace: bool = False, secret: bool = True) -> None:
+    write_chunks(path, [text.encode()], replace=replace, secret=secret)
+
+
+def write_chunks(
+    path: Path, chunks: Iterable[bytes], *, replace: bool = False, secret: bool = True
+) -> None:
     """Write all or nothing. An existing file stays unless `replace` is set.
 
     A secret gets mode 0600. Anything else follows the umask, or the file that it replaces.
@@ -105,7 +112,7 @@ def write_text(path: Path, text: str, *, replace: bool = False, secret: bool = T
         draft = Path(scratch) / "draft"
         draft.touch(0o600 if secret else 0o666)
         with draft.open("wb") as file:
-            file.write(text.encode())
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         if replace:
@@ -118,11 +125,16 @@ def write_text(path: Path, text: str, *, replace: bool = False, secret: bool = T
             except FileExistsError:
                 raise InputError(f"{path} exists already, and was left as it is") from None
     if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
+    opened = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(opened)
+    finally:
+        os.close(opened)
 
 
 def _copy_access(original: Path, copy: Path) -> None:

@@ -10,7 +10,6 @@ from contextlib import closing
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from keyturn.protocol.holdings import Holdings, file_name, version
 
 from keyturn.client import backups, operator
 from keyturn.client.keyfile import KeyFile
@@ -18,6 +17,7 @@ from keyturn.errors import ApiError
 from keyturn.gateway.backups.restoring import restore_from
 from keyturn.gateway.state import State
 from keyturn.protocol.backup import STATE, BackupArguments, Member, RestoreArguments, pack, unpack
+from keyturn.protocol.holdings import Holdings, file_name, version
 from keyturn.protocol.invite import Invite
 from keyturn.protocol.order import Order
 from keyturn.protocol.signing import public_key
@@ -263,7 +263,7 @@ def test_a_failure_at_the_last_step_changes_nothing(scene, monkeypatch):
             raise OSError
 
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr("keyturn.gateway.backups.restoring._sync", fail)
+        patch.setattr("keyturn.gateway.backups.restoring.sync", fail)
         scene.restore()
     assert scene.is_empty()
     scene.put_adapter(b"sealed")

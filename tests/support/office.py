@@ -4,11 +4,10 @@ import hashlib
 import json
 from contextlib import closing
 
-from keyturn.protocol.holdings import file_name, version
-
 from keyturn.client import operator
 from keyturn.client.keyfile import KeyStore
 from keyturn.client.tenant import Tenant
+from keyturn.protocol.holdings import file_name, version
 
 
 class Office:

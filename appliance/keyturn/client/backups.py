@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx2
 
+from keyturn.client.line import answer_of
 from keyturn.client.operator import Console
 from keyturn.errors import ApiError, InputError
 from keyturn.files import write_chunks
@@ -48,7 +49,7 @@ def restore(console: Console, path: Path, inspected: RestoreArguments) -> Restor
     with console.line.open(
         "POST", "/v1/operator/restore", _read(path), order, headers, PATIENCE
     ) as response:
-        return Restored.model_validate_json(response.read(), extra="ignore")
+        return answer_of(response.read(), Restored)
 
 
 def _read(path: Path) -> Iterator[bytes]:

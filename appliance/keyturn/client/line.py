@@ -19,7 +19,7 @@ class Line:
     def __init__(self, url: str, policy: PolicySource, keeper: Keeper | None = None) -> None:
         self.url, self.attested = url, attest(url, policy, keeper)
         context = pinned_context(self.attested.statement.tls_certificate)
-        self._client = connect(httpx2.Client, verify=context, timeout=TIMEOUT)
+        self._client = connect(httpx2.Client, verify=context)
 
     def ask(
         self,
@@ -40,12 +40,15 @@ class Line:
         content: bytes | Iterable[bytes] | None = None,
         token: str | None = None,
         headers: Mapping[str, str] = {},
+        timeout: httpx2.Timeout = TIMEOUT,
     ) -> Iterator[httpx2.Response]:
         """A successful response, not yet read."""
         # Thousands of idle agents must not each hold one of the gateway's connections.
         sent = {"content-type": "application/json", "connection": "close", **headers}
         sent |= {"authorization": f"Bearer {token}"} if token else {}
-        request = self._client.stream(method, self.url + route, content=content, headers=sent)
+        request = self._client.stream(
+            method, self.url + route, content=content, headers=sent, timeout=timeout
+        )
         with reaching(self.url), request as response:
             if response.status_code != 200:
                 raise api_error(response.status_code, response.read())

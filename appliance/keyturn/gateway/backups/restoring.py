@@ -1,12 +1,11 @@
 """Taking in an unpacked backup, its state and its adapters together."""
 
 import hashlib
-import os
 import sqlite3
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from keyturn.files import private_folder
+from keyturn.files import private_folder, sync
 from keyturn.gateway.backups.checking import check
 from keyturn.gateway.backups.merging import LIVE, merge
 from keyturn.protocol.backup import STATE, Restored
@@ -27,7 +26,7 @@ def restore_from(unpacked: Path, state: Path, adapters: Path) -> Restored:
         check(backup)
         lacking = [file for file in unpacked.glob("adapters/*/*") if _is_lacking(file, adapters)]
         for file in lacking:
-            _sync(file)
+            sync(file)
         with db:
             db.execute("BEGIN IMMEDIATE")
             returned, left_out = merge(db, backup)
@@ -36,7 +35,7 @@ def restore_from(unpacked: Path, state: Path, adapters: Path) -> Restored:
                 target = private_folder(adapters / file.parent.name) / file.name
                 undo.callback(file.replace(target).unlink, missing_ok=True)
             for folder in {adapters, *(adapters / file.parent.name for file in wanted)}:
-                _sync(folder)
+                sync(folder)
         undo.pop_all()
     return Restored(returned=returned, left_out=left_out, adapter_files=len(wanted))
 
@@ -66,11 +65,3 @@ def _is_wanted(file: Path, db: sqlite3.Connection) -> bool:
             return False
         holdings = record.adapters
     return version >= holdings.version_of(name_id)
-
-
-def _sync(path: Path) -> None:
-    opened = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(opened)
-    finally:
-        os.close(opened)

@@ -92,8 +92,8 @@ def _snapshot(state: Path, copy: Path) -> list[str]:
 
 
 def _files(state: Path, adapters: Path, tenants: list[str]) -> Iterator[Member]:
-    with state.open("rb") as file:
-        yield _member(STATE, file)
+    with state.open("rb") as snapshot:
+        yield _member(STATE, snapshot)
     for tenant in sorted(aside(lambda: {path.name for path in adapters.iterdir()} & {*tenants})):
         with ExitStack() as opened:
             for name, file in aside(partial(_open_all, adapters / tenant, opened)).items():
