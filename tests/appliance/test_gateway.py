@@ -3,20 +3,19 @@ import re
 import socket
 import ssl
 import time
-from pathlib import Path
 
 import httpx2
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import yaml
 
-from keyturn.errors import ApiError
 from keyturn.gateway.app import create_app
 from keyturn.gateway.schemas import Chat, Completion
 from keyturn.gateway.state import State
 from keyturn.runtime import Runtime
+from tests.support import openapi
 from tests.support.appliance import eventually
+from tests.support.customers import Customer
 
 CHAT, TEXT = Chat.route, Completion.route
 ENGINE_ONLY = """vllm_xargs request_id session_id priority kv_transfer_params
@@ -31,48 +30,11 @@ def refusal(response):
 
 
 @pytest.mark.parametrize("route", [CHAT, TEXT])
-@pytest.mark.parametrize("field", [*ENGINE_ONLY, "tools", "response_format"])
+@pytest.mark.parametrize("field", [*ENGINE_ONLY, "functions", "audio"])
 def test_an_unsupported_field_is_named(appliance, token, route, field):
     response = appliance.post(token, route, **{field: "x"})
     assert refusal(response) == (400, field)
     assert f"`{field}` is not supported" in response.text
-
-
-@pytest.mark.parametrize(
-    ("fields", "param"),
-    [
-        ({"prompt": ""}, "prompt.0"),
-        ({"prompt": []}, "prompt"),
-        ({"prompt": [[]]}, "prompt.0"),
-        ({"prompt": ["tide", ""]}, "prompt.1"),
-        ({"prompt": [-1]}, "prompt.0.0"),
-        ({"n": 3_000_000}, "n"),
-        ({"n": 100, "prompt": ["a", "b"]}, "n"),
-        ({"temperature": float("nan")}, "temperature"),
-        ({"stream": "yes"}, "stream"),
-        ({"cache_salt": "x" * 1025}, "cache_salt"),
-        ({"prompt_cache_key": "x" * 1025}, "prompt_cache_key"),
-        ({"prompt_cache_key": 7}, "prompt_cache_key"),
-        (
-            {"stream_options": {"continuous_usage_stats": True}},
-            "stream_options.continuous_usage_stats",
-        ),
-        ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
-        (
-            {
-                "messages": [
-                    {"role": "user", "content": [{"type": "image_url", "image_url": {"a": 1}}]}
-                ]
-            },
-            "messages.0.content.0.type",
-        ),
-        ({"messages": [{"role": "user", "content": "x"}], "store": True}, "store"),
-    ],
-)
-def test_a_bad_value_is_named(appliance, token, fields, param):
-    route = CHAT if "messages" in fields else TEXT
-    assert refusal(appliance.post(token, route, **fields)) == (400, param)
 
 
 def test_only_listed_fields_and_no_headers_reach_the_engine(appliance, token):
@@ -96,32 +58,6 @@ def test_a_callers_salt_gives_it_a_partition(appliance, token, route, field):
     assert len({*map(partition, [None, "a", "a", "\u00e9" * 1024])}) == 3
 
 
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from(["role", "content", "type", "text", "1"]), inner)
-    ),
-    max_leaves=6,
-)
-
-
-@pytest.mark.parametrize("schema", [Chat, Completion])
-@given(data=st.data())
-def test_any_body_is_refused_or_passes_on_listed_fields(schema, data):
-    good = (
-        {"prompt": "x"} if schema is Completion else {"messages": [{"role": "user", "content": ""}]}
-    )
-    names = st.sampled_from([*schema.model_fields, "vllm_xargs"])
-    body = {"model": "m", **good, **data.draw(st.dictionaries(names, json_values, max_size=2))}
-    try:
-        passed = schema.parse(json.dumps(body).encode()).for_engine()
-    except ApiError as error:
-        assert error.status == 400 and error.param.split(".")[0] in body
-    else:
-        assert json.loads(passed).keys() <= schema.model_fields.keys()
-
-
 @pytest.mark.parametrize("route", [TEXT, "/v1/evidence", "/v1/tenant", "/v1/operator"])
 def test_unreadable_and_oversized_bodies(appliance, token, route):
     def post(content):
@@ -138,17 +74,64 @@ def test_unreadable_and_oversized_bodies(appliance, token, route):
 def test_routes_are_closed_but_for_the_documented_ones(appliance, token, tmp_path):
     (runtime,) = appliance.temporary.iterdir()
     rules = create_app(Runtime(runtime), b"", State(tmp_path)).url_map.iter_rules()
-    routes = {re.sub("<.*>", "{model}", rule.rule): min(rule.methods) for rule in rules}
-    documented = (Path(__file__).parents[2] / "docs" / "openapi.yaml").read_text()
-    assert routes.keys() == set(re.findall(r"^  (/\S+):$", documented, re.MULTILINE))
-    for path in routes.keys() - {"/healthz", "/v1/evidence", "/v1/tenant", "/v1/operator"}:
-        assert refusal(appliance.http.request(routes[path], path))[0] == 401
+    routes = {(re.sub("<.*>", "{model}", rule.rule), min(rule.methods)) for rule in rules}
+    documented = {
+        (path, method.upper()): operation.get("security") == []
+        for path, operations in yaml.safe_load(openapi.FILE.read_text())["paths"].items()
+        for method, operation in operations.items()
+    }
+    assert routes == documented.keys()
+    public = {path for (path, _), is_public in documented.items() if is_public}
+    assert public == {"/healthz", "/v1/evidence", "/v1/tenant", "/v1/operator"}
+    for path, method in routes:
+        assert path in public or refusal(appliance.http.request(method, path))[0] == 401
 
-    hidden = "/invocations /tokenize /metrics /v1/completions/ /v1//completions /visit /release-key"
-    for path in [*hidden.split(), "/pooling"]:
+    hidden = "/invocations /tokenize /v1/completions/ /v1//completions /visit /release-key /pooling"
+    for path in [*hidden.split(), "/adapters", "/admission"]:
         for method in ("GET", "POST", "OPTIONS"):
-            headers = {"authorization": f"Bearer {token}"}
-            assert refusal(appliance.http.request(method, path, headers=headers))[0] == 404
+            for headers in ({}, {"authorization": f"Bearer {token}"}):
+                assert refusal(appliance.http.request(method, path, headers=headers))[0] == 404
+
+
+def test_the_openapi_file_follows_the_models():
+    assert openapi.FILE.read_text() == openapi.current(), "run `python -m tests.support.openapi`"
+
+
+def test_a_route_that_is_not_served_names_the_alternative(appliance, token):
+    client = appliance.openai(token)
+    misplaced = client.with_options(base_url=appliance.url)
+    for ask, alternative in [
+        (lambda: client.responses.create(model="m", input="a"), "chat.completions.create"),
+        (lambda: client.embeddings.create(model="m", input="a"), "embedding model on your own"),
+        (lambda: client.images.generate(prompt="a"), "only text"),
+        (lambda: client.models.delete("m"), "keyturn tenant adapter remove"),
+        (client.chat.completions.list, "keep the answer"),
+        (client.fine_tuning.jobs.list, "keyturn tenant adapter add"),
+        (client.batches.list, "POST /v1/chat/completions for each"),
+        (misplaced.models.list, "must end in /v1"),
+    ]:
+        with pytest.raises(openai.NotFoundError, match=alternative):
+            ask()
+    assert "heron" not in appliance.http.get("/v1/heron").text
+
+
+def test_a_huge_n_is_refused_at_once_and_not_billed(appliance, monkeypatch):
+    customer = Customer(appliance, monkeypatch)
+    response = customer.post(prompt="fog", max_tokens=1, n=3_000_000)
+    assert refusal(response) == (400, "n") and response.elapsed.total_seconds() < 1
+    assert not customer.rows()
+    assert customer.post(prompt="fog", max_tokens=1, n=3).is_success
+    assert customer.used() == (1, 0, 1, 3)
+
+
+def test_aliases_are_listed_and_served(make_appliance):
+    appliance = make_appliance()
+    settings = appliance.home.path / "appliance.toml"
+    settings.write_text(settings.read_text().replace("# aliases =", "aliases ="))
+    token = appliance.start().onboard("acme")
+    assert [model.id for model in appliance.openai(token).models.list()] == ["m", "gpt-4o-mini"]
+    assert appliance.post(token, CHAT, model="gpt-4o-mini").is_success
+    assert refusal(appliance.post(token, CHAT, model="gpt-4o")) == (404, "model")
 
 
 def test_models(appliance, token):

@@ -89,11 +89,9 @@ def test_parallel_calls_stream_and_can_be_forbidden(client):
             **fields,
         ) as stream:
             for _ in stream:
-                if stream.current_completion_snapshot.choices[0].message.tool_calls[1:] if (
-                    stream.current_completion_snapshot.choices[0].message.tool_calls
-                ) else False:
+                (choice,) = stream.current_completion_snapshot.choices
+                if len(choice.message.tool_calls or []) == 2:
                     break
-            (choice,) = stream.current_completion_snapshot.choices
         assert not choice.message.content
         assert Wind.model_validate_json(choice.message.tool_calls[0].function.arguments)
         return len({call.id for call in choice.message.tool_calls}), choice.finish_reason

@@ -27,7 +27,7 @@ async def preamble(chat: Chat, render: Render) -> Sequence[int]:
     """The tokens that follow from the tools and the leading system messages, whatever follows."""
     messages = chat.get("messages", [])
     system = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-    tools = chat.get("tools", [])
+    tools = [] if chat.get("tool_choice") == "none" else chat.get("tools", [])
     if not (system or tools):
         return []
     one, other = [
