@@ -79,7 +79,7 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             answer = Answer(request, send, echo_only=asked.get("max_tokens") == 0)
-            async with app.state.adapters.using(tenant, asked["model"]) as adapter:
+            async with app.state.adapters.using(tenant, asked["model"], plan.adapters) as adapter:
                 await answer.give(request_id, key, partial(run, adapter))
 
         return respond

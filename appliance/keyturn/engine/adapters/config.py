@@ -32,7 +32,7 @@ _UNSERVED = {
     "monteclora_config": "MonteCLoRA",
 }
 # The others change the base model's weights too, or what a layer computes.
-_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica")
+_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 Rank = Annotated[int, Field(ge=1, le=1 << 20)]
 Alpha = Annotated[float, Field(allow_inf_nan=False)]

@@ -40,7 +40,7 @@ class Adapters:
         self.uploads = Uploads(self.library)
 
     @asynccontextmanager
-    async def using(self, tenant: str, model: str, most: int = 64) -> AsyncIterator[str | None]:
+    async def using(self, tenant: str, model: str, most: int) -> AsyncIterator[str | None]:
         """Whatever vLLM generates within this runs on that model.
 
         Gives None for the base model, and for an adapter the name of its cache partition.

@@ -1,0 +1,106 @@
+"""Adapters come into the worker's RAM on demand, and leave it only when no request runs on them."""
+
+import asyncio
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keyturn.engine.adapters.residents import Residents
+from keyturn.errors import ApiError
+from tests.support.adapters import tensors, upload
+from tests.support.libraries import Owner, are_scaled
+
+THIRD = {"wide": (8, 20_000)}  # of a MiB
+
+
+def test_two_tenants_may_use_one_name_and_a_third_cannot(owner):
+    other, third = Owner(owner.engine), Owner(owner.engine)
+    owner.add("tone", upload(1))
+    other.add("tone", upload(2))
+    assert are_scaled(owner.weights("tone"), tensors(1))
+    assert are_scaled(other.weights("tone"), tensors(2))
+    assert third.outcome("tone") == "model_not_found"
+    other.remove("tone")
+    assert [owner.outcome("tone"), other.outcome("tone")] == ["ok", "model_not_found"]
+
+
+def test_a_running_request_ends_on_the_weights_that_it_began_with(owner):
+    held, run = owner.engine.worker.adapters, owner.engine.run
+    owner.add("tone", upload(1))
+    old = run((request := owner.lending("tone")).__aenter__())
+    owner.add("tone", upload(2))
+    assert are_scaled(owner.weights("tone"), tensors(2)) and are_scaled(held[old.number], tensors(1))
+    run(request.__aexit__(None, None, None))
+    run(asyncio.sleep(0.01))
+    assert old.number not in held
+
+
+def test_more_adapters_than_ram_take_turns_and_requests_share_a_load(boot):
+    owner = Owner(boot(modules=THIRD, ram_mib=1))
+    worker, weights = owner.engine.worker, [tensors(seed, modules=THIRD) for seed in range(7)]
+    for seed, each in enumerate(weights):
+        owner.add(f"n{seed}", upload(each))
+
+    async def request(seed):
+        async with owner.lending(f"n{seed}") as loaded:
+            await asyncio.sleep(0.01)
+            assert are_scaled(worker.adapters[loaded.number], weights[seed])
+            return len(worker.adapters)
+
+    async def together():
+        return await asyncio.gather(*map(request, [*range(7)] * 3))
+
+    assert max(owner.engine.run(together())) == 3 and worker.loads == 7
+
+
+requests = st.tuples(
+    st.sampled_from("ab"),
+    st.integers(1, 4),  # the adapter, and its size
+    st.integers(0, 20),  # turns of the loop until it arrives
+    st.sampled_from(["runs", "runs", "leaves", "fails", "replaces", "evicts"]),
+)
+
+
+@given(st.lists(requests, max_size=12))
+def test_whatever_requests_do_none_starves_or_loses_its_adapter_and_ram_is_never_overdrawn(plan):
+    held, evicted = {}, set()
+
+    async def turns(count):
+        for _ in range(count):
+            await asyncio.sleep(0)
+
+    async def drop(number):
+        await turns(1)
+        held.pop(number, None)
+
+    async def request(residents, tenant, size, delay, act):
+        async def load(resident):
+            await residents.make_room(resident, size)
+            held[resident.number] = size
+            assert sum(held.values()) <= 5
+            await turns(2)
+            if act == "fails":
+                raise ApiError(404, "adapter_unusable", "")
+
+        await turns(delay)
+        if act == "replaces":
+            return await residents.retain(tenant, {str(size)})
+        if act == "evicts":
+            evicted.add(tenant)
+            return await residents.evict(tenant)
+        if act == "leaves":
+            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+        async with residents.holding(tenant, str(size), load) as resident:
+            await turns(3)
+            assert resident.number in held or tenant in evicted
+
+    async def run():
+        residents = Residents(5, drop)
+        running = (request(residents, *each) for each in plan)
+        async with asyncio.timeout(20):
+            outcomes = await asyncio.gather(*running, return_exceptions=True)
+        await asyncio.gather(*map(residents.evict, "ab"))
+        return outcomes
+
+    assert all(isinstance(o, ApiError | asyncio.CancelledError | None) for o in asyncio.run(run()))
+    assert not held
