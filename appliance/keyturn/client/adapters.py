@@ -85,8 +85,11 @@ def add(tenant: "Tenant", name: str, upload: Upload, *, any_base: bool = False) 
         config = _spelled_out(upload.config, offered.modules)
         keys = tenant.store.read().keys
         check = name_id([keys.storage_key, *keys.later_storage_keys][-1], name)
-        manifest = Manifest(name=name, key_check=check, config=config, any_base=any_base)
-        stored = _send(tenant, manifest, file, offered)
+        try:
+            lead = Manifest(name=name, key_check=check, config=config, any_base=any_base).framed()
+        except ValueError:
+            raise InputError(f"{CONFIG} holds NaN, infinity, broken text or deep nesting") from None
+        stored = _send(tenant, lead, file, offered)
     named = name_id(keys.storage_key, name)
     _change(tenant, lambda holdings: holdings.adding(named, stored.version))
     found = {adapter.id: adapter for adapter in listed(tenant)}
@@ -125,14 +128,13 @@ def _change(tenant: "Tenant", change: Callable[[Holdings], Holdings]) -> None:
         ) from None
 
 
-def _send(tenant: "Tenant", manifest: Manifest, file: BinaryIO, offered: Terms) -> Stored:
+def _send(tenant: "Tenant", lead: bytes, file: BinaryIO, offered: Terms) -> Stored:
     if (size := file.seek(0, os.SEEK_END)) > offered.max_bytes:
         raise KeyturnError(
             f"the adapter's size is {size:,} bytes, and this appliance takes "
             f"{offered.max_bytes:,} at most"
         )
     file.seek(0)
-    lead = manifest.framed()
     body: Iterator[bytes] = chain([lead], iter(partial(file.read, PIECE_BYTES), b""))
     headers = {"content-type": "application/octet-stream", "content-length": str(len(lead) + size)}
     line, token = tenant.as_owner()
@@ -151,6 +153,6 @@ def _spelled_out(config: dict[str, Any], modules: Iterable[str]) -> dict[str, An
                     for pattern, value in reversed(patterns.items())
                     for module in filter(re.compile(rf"(.*\.)?({pattern})$").match, modules)
                 }
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise InputError(f"{CONFIG}: `{key}` has a bad pattern: {error}") from None
     return config

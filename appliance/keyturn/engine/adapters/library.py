@@ -32,7 +32,6 @@ class Core(Protocol):
 
 @dataclass(frozen=True)
 class Loaded:
-    name: str
     version: str
     number: int
 
@@ -54,7 +53,7 @@ class Library:
             raise over_plan(most)
         version, load = holder.adapters.version_of(wanted), partial(self._load, holder, wanted)
         async with self._residents.holding(tenant, version, load) as resident:
-            yield Loaded(name, version, resident.number)
+            yield Loaded(version, resident.number)
 
     async def listed(self, tenant: str, most: int) -> list[Listed]:
         holder, found = self.keyring.holder(tenant), []

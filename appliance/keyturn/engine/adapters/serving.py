@@ -1,6 +1,6 @@
 """Adapters' part in vLLM's server."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -56,23 +56,6 @@ class Adapters:
                 chosen.set(None)
 
 
-class _Chosen(Mapping[str, Any]):
-    """Stands in for vLLM's table of adapters by name. A request finds only its own there."""
-
-    def __getitem__(self, name: str) -> Any:
-        from vllm.lora.request import LoRARequest
-
-        if not (loaded := chosen.get()) or loaded.name != name:
-            raise KeyError(name)
-        return LoRARequest(name, loaded.number, lora_path=loaded.version)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([loaded.name] if (loaded := chosen.get()) else [])
-
-    def __len__(self) -> int:
-        return int(chosen.get() is not None)
-
-
 def engine_options(settings: AdapterSettings) -> dict[str, Any]:
     options = {
         "enable_lora": True,
@@ -84,7 +67,14 @@ def engine_options(settings: AdapterSettings) -> dict[str, Any]:
 
 
 async def start(engine_client: Any, state: State, runtime: Runtime) -> None:
-    """Once `state.keyring` exists."""
-    core = CoreClient(engine_client)
+    """Once `state.keyring` exists. vLLM's own table of adapters, by name alone, stays empty."""
+    from vllm.lora.request import LoRARequest
+
+    def generate_on_chosen(*args: Any, **options: Any) -> Any:
+        if loaded := chosen.get():
+            options["lora_request"] = LoRARequest(loaded.version, loaded.number, lora_path="-")
+        return generate(*args, **options)
+
+    core, generate = CoreClient(engine_client), engine_client.generate
     state.adapters = Adapters(runtime, state.keyring, core, await core.adaptable_modules())
-    state.openai_serving_models.lora_requests = _Chosen()
+    engine_client.generate = generate_on_chosen
