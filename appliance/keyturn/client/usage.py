@@ -55,7 +55,7 @@ def by_account(rows: list[Row]) -> list[Row]:
 
 
 def metrics_token(lifetime: float) -> str:
-    return MetricsToken(exp=math.ceil(time.time() + lifetime)).sign(operator._read_key())
+    return MetricsToken(exp=math.ceil(time.time() + lifetime)).sign(operator.read_key())
 
 
 def metrics(url: str, policy: Path) -> str:

@@ -78,7 +78,8 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
             return await handler(body, request)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            answer = Answer(request, send, echo_only=asked.get("max_tokens") == 0)
+            echo_only = asked.get("echo", False) and asked.get("max_tokens") == 0
+            answer = Answer(request, send, echo_only)
             async with app.state.adapters.using(tenant, asked["model"], plan.adapters) as adapter:
                 await answer.give(request_id, key, partial(run, adapter))
 

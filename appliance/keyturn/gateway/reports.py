@@ -24,11 +24,14 @@ PAGE = 2000  # users looked at, whether or not they have usage in the period
 HEALTH_SECONDS = 2
 
 _PAGE = f"""
-SELECT account, user, label, sum(requests), sum(completed), sum(prompt_tokens), sum(completion_tokens)
+SELECT account, user, label, ifnull(name, ''), ifnull(plan, ''),
+    sum(requests), sum(completed), sum(prompt_tokens), sum(completion_tokens)
 FROM (
     SELECT * FROM meters WHERE (account, user) >= (:account, :user) AND account <= :last_account
     ORDER BY account, user LIMIT {PAGE + 1}
-) LEFT JOIN usage ON meter = id AND hour >= :start AND hour < :end
+) AS page
+LEFT JOIN usage ON meter = page.id AND hour >= :start AND hour < :end
+LEFT JOIN accounts ON accounts.id = account
 GROUP BY account, user ORDER BY account, user
 """
 
@@ -50,20 +53,19 @@ def usage_page(desk: Desk, ledger: Ledger, query: UsageQuery, only: str | None) 
         found = aside(lambda: db.execute(_PAGE, arguments).fetchall())
 
     following = "/".join(found.pop()[:2]) if len(found) > PAGE else None
-    names = desk.state.labels()
     rows = [
         UsageRow(
             account=account,
-            tenant=names.get(account, ("", ""))[0],
-            plan=names.get(account, ("", ""))[1],
+            tenant=name,
+            plan=plan,
             pseudonym=user,
             label=label if only else None,
             requests=requests,
             failed=requests - completed - running[account, user],
-            prompt_tokens=prompt_tokens,
-            completion_tokens=completion_tokens,
+            prompt_tokens=prompt,
+            completion_tokens=completion,
         )
-        for account, user, label, requests, completed, prompt_tokens, completion_tokens in found
+        for account, user, label, name, plan, requests, completed, prompt, completion in found
         if requests
     ]
     return UsagePage(rows=rows, next=following)
@@ -92,7 +94,7 @@ def attach(app: Flask, desk: Desk, books: Books) -> None:
     @app.post("/v1/tenant/usage")
     def own_usage() -> dict[str, Any]:
         account = desk.access.account(desk.authenticate_owner())
-        query = web.document(UsageQuery, limits.ORDER)
+        query = web.document(UsageQuery, limits.QUERY)
         return usage_page(desk, books.ledger, query, account.id).model_dump()
 
     @app.get("/metrics")

@@ -36,5 +36,6 @@ class Limit:
 
 
 CHALLENGE = Limit(size=1 << 10, values=10, containers=10)
+QUERY = Limit(size=1 << 10, values=10, containers=10)
 VISIT = Limit(size=1 << 20, values=25_000, containers=10)
 GENERATION = Limit(size=8 << 20, values=300_000, containers=25_000)
