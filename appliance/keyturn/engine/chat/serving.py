@@ -39,13 +39,13 @@ async def chat(asked: Asked, request: Request) -> Response:
     state = request.app.state
     fields, calling = translate(dict(asked), state.template)
     handler = state.openai_serving_chat.create_chat_completion
-    reply = Reply(fields["model"], calling)
+    reply = Reply(fields.pop("model"), calling)
     return await _respond(handler, ChatCompletionRequest, fields, request, reply)
 
 
 async def complete(asked: Asked, request: Request) -> Response:
     fields, handler = dict(asked), request.app.state.openai_serving_completion.create_completion
-    reply = Reply(fields["model"], None)
+    reply = Reply(fields.pop("model"), None)
     return await _respond(handler, CompletionRequest, fields, request, reply)
 
 
