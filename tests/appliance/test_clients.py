@@ -47,12 +47,12 @@ def test_async_client_streams_many_at_once(appliance, token):
 
             return await asyncio.gather(*(chat() for _ in range(50)))
 
-    assert asyncio.run(main()) == ["xxxx"] * 50
+    assert asyncio.run(main()) == ["xxx"] * 50
 
 
 def test_proxy_passes_answers_streams_and_errors(through_proxy):
     create = through_proxy.chat.completions.create
-    assert create(model="m", messages=HELLO).choices[0].message.content == "x"
+    assert create(model="m", messages=HELLO).choices[0].message.content == "xxx"
     assert len(list(create(model="m", messages=HELLO, stream=True))) == 4
     with pytest.raises(openai.AuthenticationError):
         through_proxy.with_options(api_key="wrong").models.list()

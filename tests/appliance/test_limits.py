@@ -106,15 +106,20 @@ def test_the_default_plan_takes_32_at_once(appliance, token, customer):
 def test_failures_give_their_slots_back(appliance, customer, stream):
     acme = customer(concurrency=2)
     for _ in range(4):
+        failed = acme.post(prompt="error", stream=stream, max_tokens=0)
+        assert (failed.status_code, failed.json()["error"]["code"]) == (503, "engine_unavailable")
         assert "engine_unavailable" in acme.post(prompt="error", stream=stream).text
     assert acme.post().status_code == 200
+    failures = 'keyturn_responses_total{route="/v1/completions",status="503"}'
+    before = metric(appliance, failures)
     for _ in range(2):
-        request = appliance.request(acme.token, prompt="silent", stream=stream)
+        request = appliance.request(acme.token, prompt="silent", stream=stream, max_tokens=0)
         request.extensions["timeout"]["read"] = 0.3
         with pytest.raises(httpx2.ReadTimeout):
             appliance.http.send(request)
     eventually(lambda: metric(appliance, "keyturn_requests_in_flight") == 0)
     assert acme.post().status_code == 200
+    assert metric(appliance, failures) == before >= 4  # a client's leaving is none
 
 
 def test_the_slot_is_free_before_the_last_event_arrives(customer):

@@ -16,6 +16,7 @@ from keyturn.client import operator, usage
 from keyturn.gateway.metering import UNRECORDED_TOKENS
 from keyturn.protocol.usage import MetricsToken
 from tests.support.appliance import eventually
+from tests.support.crowds import assert_charged_as_delivered
 from tests.support.customers import ALWAYS, Customer, metric
 
 MARKER = "heron-4471"
@@ -34,6 +35,16 @@ def as_operator(appliance, keyturn):
 
 def events(response):
     return filter(None, response.iter_lines())
+
+
+def test_200_users_at_once_are_charged_what_they_were_delivered(appliance, monkeypatch):
+    """The stub answers none of them until all 200 have reached it."""
+    assert_charged_as_delivered(appliance, monkeypatch, lambda *texts: len(" ".join(texts).split()))
+
+
+def test_a_zero_that_another_field_overrides_gets_nothing_for_free(acme):
+    answer = acme.post("/v1/chat/completions", max_tokens=0, max_completion_tokens=9).json()
+    assert answer["usage"]["completion_tokens"] == 9 and acme.used() == (1, 0, 1, 9)
 
 
 def test_a_client_that_leaves_early_is_charged(appliance, acme):

@@ -1,60 +1,25 @@
 """Limits and usage over the real vLLM."""
 
-import asyncio
 from collections import Counter
 
 import httpx2
 import openai
 import pytest
 
-import keyturn
-from keyturn.client import usage
 from tests.support.appliance import eventually
-from tests.support.customers import ALWAYS, Customer, metric
+from tests.support.crowds import LETTERS, assert_charged_as_delivered
+from tests.support.customers import Customer, metric
 
 pytestmark = pytest.mark.engine
 
 CHAT = "/v1/chat/completions"
-LETTERS = {str(letter): 100 for letter in range(97, 123)}  # so that each token is one character
 
 
 def test_200_users_of_seven_tenants_are_charged_what_they_were_delivered(served, monkeypatch):
-    tenants = [Customer(served, monkeypatch) for _ in range(7)]
-    users = [(tenants[number % 7], f"user {number}", number) for number in range(200)]
+    def prompt_tokens(system, user):
+        return len(f"system: {system}\nuser: {user}\nassistant: ")
 
-    async def converse(http, tenant, user, number):
-        token, text = tenant.token_for(user), f"I am {user}."
-        client = openai.AsyncOpenAI(
-            base_url=f"{served.url}/v1", api_key=token, http_client=http, max_retries=0
-        )
-        ask = {"model": "tiny", "messages": [{"role": "user", "content": text}]}
-        ask |= {"max_tokens": 2 + number % 4, "n": 1 + (number % 25 == 0), "logit_bias": LETTERS}
-        if number % 2:
-            chunks = await client.chat.completions.create(**ask, stream=True)
-            parts = [choice.delta.content async for chunk in chunks for choice in chunk.choices]
-        else:
-            whole = await client.chat.completions.create(**ask)
-            parts = [choice.message.content for choice in whole.choices]
-        delivered = len("".join(filter(None, parts)))
-        assert delivered == ask["n"] * ask["max_tokens"]
-        return (tenant.name, user), (1, 0, len(f"user: {text}\nassistant: "), delivered)
-
-    async def crowd():
-        async with keyturn.async_http_client(served.url, policy=served.policy) as http:
-            return dict(await asyncio.gather(*(converse(http, *user) for user in users)))
-
-    delivered = asyncio.run(crowd())
-    charged = {
-        (tenant.name, row["user"]): tuple(row[name] for name in usage.COUNTS[:4])
-        for tenant in tenants
-        for row in tenant.rows()
-    }
-    assert charged == delivered and len(charged) == 200
-    totals = Counter()
-    for (name, _), (_, _, prompt, completion) in delivered.items():
-        totals[name] += prompt + completion
-    billed = usage.by_account(usage.of_everyone(served.url, served.policy, ALWAYS))
-    assert totals.items() <= {row["tenant"]: row["total_tokens"] for row in billed}.items()
+    assert_charged_as_delivered(served, monkeypatch, prompt_tokens)
 
 
 def test_usage_is_what_the_answers_say_whatever_was_cached(served, monkeypatch):

@@ -11,7 +11,7 @@ from flask import Flask, Response, request
 from keyturn.errors import ApiError, engine_unavailable, key_withdrawn
 from keyturn.gateway import web
 from keyturn.gateway.desk import Desk
-from keyturn.gateway.metering import Books, Meter
+from keyturn.gateway.metering import CLIENT_LEFT, Books, Meter
 from keyturn.gateway.relay import DONE, Relay
 from keyturn.gateway.schemas import Chat, Completion, Generation
 from keyturn.protocol import limits
@@ -48,6 +48,8 @@ def attach(app: Flask, desk: Desk, books: Books) -> None:
             response = desk.as_tenant(token, relay)
         except Exception as error:
             response = web.error_response(error)
+            if meter.abandoned:  # or the metrics would show a failure of the appliance's
+                response.status_code = CLIENT_LEFT
             meter.end(response.status_code)
         response.headers.update(meter.headers())
         return response

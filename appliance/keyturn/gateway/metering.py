@@ -14,6 +14,7 @@ from keyturn_policies.limiter import Limiter, OverPlan, Reservation, Size, allow
 from keyturn_policies.plans import Plan
 
 UNRECORDED_TOKENS = 32  # a stream delivers fewer than this beyond what is on disk
+CLIENT_LEFT = 499  # nginx's status for it
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Meter:
     def abandon(self) -> None:
         """When the connection is done with. Does nothing after `end`."""
         self.abandoned = True
-        self.end(499)
+        self.end(CLIENT_LEFT)
 
     def end(self, status: int = 200) -> None:
         """Before the answer's last byte."""

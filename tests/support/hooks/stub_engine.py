@@ -25,6 +25,7 @@ CONTEXT = 1 << 20
 SECRET = "another tenant's prompt"
 running = set()  # request ids
 keys = set()  # handles
+crowd = asyncio.Barrier(200)
 
 
 class Core:
@@ -65,6 +66,8 @@ async def admitted(script, body):
     for size in sizes:
         tally.expect(size, n, CONTEXT if stated is None else stated)
     length = await tally.grant()
+    if script == "crowd":
+        await crowd.wait()
     return (
         sum(sizes),
         n * len(sizes),
@@ -104,7 +107,7 @@ async def stream(script, body):
             yield f"data: {json.dumps({'error': {'message': SECRET, 'code': 500}})}\n\n"
         if script not in ("cut", "unfinished"):
             for index in range(choices - (script == "one short")):
-                yield event("abort" if script == "abort" else "stop", index=index)
+                yield event("abort" if script == "abort" else "stop", "", index)
         if body.get("stream_options", {}).get("include_usage"):
             yield f"data: {json.dumps({'choices': [], 'usage': usage(prompt_tokens)})}\n\n"
         if script != "cut":
@@ -132,8 +135,9 @@ async def generate(parsed, request):
         await wait_if_told(script, body)
     if script == "slow":
         await asyncio.sleep(5)
-    choice = {"index": 0, "message": {"role": "assistant", "content": "x"}, "finish_reason": "stop"}
-    answer = {"choices": [choice], "usage": usage(prompt_tokens), "running": len(running)}
+    choice = {"message": {"role": "assistant", "content": "x" * length}, "finish_reason": "stop"}
+    answer = {"choices": [{"index": index, **choice} for index in range(choices)]}
+    answer |= {"usage": usage(prompt_tokens), "running": len(running)}
     if script != "quiet":
         answer |= {"body": body, "headers": dict(request.headers), "keys": list(keys)}
     return JSONResponse(answer)
