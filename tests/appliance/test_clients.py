@@ -11,19 +11,9 @@ import openai
 import pytest
 
 import keyturn
-from tests.support.appliance import answers, eventually, free_port
+from tests.support.appliance import eventually, start_proxy
 
 HELLO = [{"role": "user", "content": "hi"}]
-
-
-def start_proxy(appliance):
-    port = free_port()
-    process = appliance.tenants.spawn(
-        *("proxy", "--url", appliance.url, "--policy", appliance.policy, "--port", port),
-        log=appliance.folder / "proxy.log",
-    )
-    eventually(lambda: answers(f"http://127.0.0.1:{port}"))
-    return f"http://127.0.0.1:{port}/v1", process
 
 
 @pytest.fixture(scope="module")

@@ -60,6 +60,16 @@ def stop(process, seconds=60):
         return process.wait(seconds)
 
 
+def start_proxy(appliance):
+    port = free_port()
+    process = appliance.tenants.spawn(
+        *("proxy", "--url", appliance.url, "--policy", appliance.policy, "--port", port),
+        log=appliance.folder / "proxy.log",
+    )
+    eventually(lambda: answers(f"http://127.0.0.1:{port}"))
+    return f"http://127.0.0.1:{port}/v1", process
+
+
 class Home:
     """One party's machine."""
 
