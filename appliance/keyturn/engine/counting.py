@@ -72,10 +72,10 @@ def start(state: State) -> None:
         return outputs()
 
     # Not the outputs themselves: an answer that is not streamed has just one, at its end.
-    def count_and_make_output(request: Any, token_ids: list[int], *rest: Any, **named: Any) -> Any:
+    def count_and_make_output(request: Any, new_token_ids: Any, *rest: Any, **named: Any) -> Any:
         if tally := running.get(request.external_req_id):
-            tally.add(len(token_ids))
-        return make_output(request, token_ids, *rest, **named)
+            tally.add(len(new_token_ids))
+        return make_output(request, new_token_ids, *rest, **named)
 
     state.engine_client.generate = generate_once_granted
     RequestState.make_request_output = count_and_make_output  # type: ignore[method-assign, assignment]
