@@ -102,7 +102,7 @@ def test_plans_apply_at_once_and_no_slip_widens_one(host, office, tmp_path):
 
 def test_removal_clears_the_tenant_away_and_blocks_neither_name_nor_key(host, office):
     token, witness = office.onboard("leaver"), office.onboard("stayer")
-    files = [office.adapter_file(name) for name in ("leaver", "stayer")]
+    files = [office.add_adapter(name) for name in ("leaver", "stayer")]
     account, keys = office.listed("leaver")["account"], office.keys(witness)
     stream = host.http.send(host.request(token, prompt="endless", stream=True), stream=True)
 
@@ -110,16 +110,19 @@ def test_removal_clears_the_tenant_away_and_blocks_neither_name_nor_key(host, of
     assert last_error(stream) and host.outcome(token) == "invalid_api_key"
     assert len(keys - office.keys(witness)) == 1
     assert [file.parent.exists() for file in files] == [False, True]
-    assert office.listed("leaver") is None
+    assert office.listed("leaver") is None and office.requests("leaver") == [1]
     assert "was removed" in office.keyturn("tenant", "release", "leaver", status=1)
 
     office.onboard("leaver")
     assert host.outcome(token) == "ok" and office.listed("leaver")["account"] != account
+    assert office.requests("leaver") == [1, 1] and not office.serves(token)
+    office.add_adapter("leaver")
+    assert office.serves(token)
 
 
 def test_a_removal_that_the_engine_misses_is_finished_later(host, office):
     token, witness = office.onboard("lingerer"), office.onboard("watcher")
-    file, keys, engine = office.adapter_file("lingerer"), office.keys(witness), host.pids("engine")
+    file, keys, engine = office.add_adapter("lingerer"), office.keys(witness), host.pids("engine")
     (host.folder / "impatient").touch()
     with operator.Console(host.url, host.policy) as console:  # evidence needs the engine
         os.kill(engine[-1], signal.SIGSTOP)
@@ -155,7 +158,7 @@ def test_a_reinvite_moves_the_account_and_blocks_the_key_across_restarts(host, o
     stolen, witness = office.onboard("robbed", "silver"), office.onboard("onlooker")
     assert {host.outcome(stolen) for _ in range(20)} == {"ok"}
     before, keys = office.listed("robbed"), office.keys(witness)
-    file = office.adapter_file("robbed")
+    file = office.add_adapter("robbed")
     office.run("suspend", "robbed")
 
     first, second = (office.run("reinvite", "robbed").strip() for _ in range(2))
@@ -173,6 +176,8 @@ def test_a_reinvite_moves_the_account_and_blocks_the_key_across_restarts(host, o
     assert office.listed("robbed") == before | moved
     office.run("resume", "robbed")
     assert (host.outcome(token), host.outcome(stolen)) == ("ok", "invalid_api_key")
+    assert office.requests("robbed") == [21] and not office.serves(token)
+    assert json.loads(office.keyturn("tenant", "usage", "heir", "--json"))["total"]["requests"] == 21
     assert refusal(office.join, "second-heir", second) == "invalid_invite"
 
 

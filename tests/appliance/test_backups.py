@@ -53,13 +53,9 @@ def unpacked(data):
     return {member.name: b"".join(member.chunks) for member in unpack([data])}
 
 
-def requests(office, name):
-    return sum(row["requests"] for row in office.json("usage")["usage"] if row["tenant"] == name)
-
-
 def test_a_backup_is_private_whole_and_overwrites_nothing(office, file):
     office.onboard("saver")
-    adapter = office.adapter_file("saver", bytes(range(256)) * 3000)
+    adapter = office.add_adapter("saver")
     (adapter.parent / "link").symlink_to(office.appliance.home.path / "operator.key")
     assert office.json("backup", file)["bytes"] == file.stat().st_size
     assert file.stat().st_mode & 0o777 == 0o600 and [*file.parent.iterdir()] == [file]
@@ -78,7 +74,7 @@ def test_a_backup_is_private_whole_and_overwrites_nothing(office, file):
 def test_a_restore_brings_back_what_is_missing_and_undoes_nothing(host, office, file):
     names = ["dropped", "evicted", "robbed", "late", "careful", "bitten"]
     tokens = {name: office.onboard(name) for name in names}
-    adapters = {name: office.adapter_file(name) for name in names}
+    adapters = {name: office.add_adapter(name) for name in names}
     invite = operator.invite("newcomer", "default", 60)
     assert host.outcome(tokens["late"]) == "ok"
     office.run("backup", file)
@@ -91,6 +87,7 @@ def test_a_restore_brings_back_what_is_missing_and_undoes_nothing(host, office, 
     office.run("suspend", "late")
     office.keyturn("tenant", "revoke", "careful", tokens["careful"])
     adapters["bitten"].write_bytes(b"rotten")
+    assert not office.serves(tokens["bitten"])
 
     expected = {"returned": ["dropped"], "left_out": ["evicted"], "adapter_files": 2}
     assert office.json("restore", file) == expected
@@ -100,10 +97,28 @@ def test_a_restore_brings_back_what_is_missing_and_undoes_nothing(host, office, 
     refused = "invalid_api_key"
     assert outcomes == ["ok", refused, refused, "tenant_suspended", refused, "ok", "ok"]
     assert [path.exists() for path in adapters.values()] == [True, False, False, True, True, True]
-    assert adapters["bitten"].read_bytes() == b"sealed"
-    assert requests(office, "late") == 2
+    assert office.serves(tokens["bitten"]) and office.serves(tokens["dropped"])
+    assert office.requests("late") == [2]
     with pytest.raises(ApiError, match="has been used"):
         office.join("freeloader", invite)
+
+
+def test_a_restore_revives_no_adapter_that_its_tenant_has_put_away(office, file):
+    names = ["eraser", "remover", "replacer", "returner"]
+    tokens = {name: office.onboard(name) for name in names}
+    adapters = {name: office.add_adapter(name) for name in names}
+    office.run("backup", file)
+
+    for command in ("erase", "release"):
+        office.keyturn("tenant", command, "eraser")
+    office.keyturn("tenant", "adapter", "remove", "remover", "tone")
+    office.add_adapter("replacer", seed=1)
+    office.run("remove", "returner")  # the control: its record still names the adapter
+    office.onboard("returner")
+
+    assert office.json("restore", file)["adapter_files"] == 1
+    assert [path.exists() for path in adapters.values()] == [False, False, False, True]
+    assert [*map(office.serves, tokens.values())] == [False, False, True, True]
 
 
 def test_a_restore_onto_a_new_appliance(host, office, file, make_appliance, monkeypatch, tmp_path):
@@ -112,9 +127,11 @@ def test_a_restore_onto_a_new_appliance(host, office, file, make_appliance, monk
     token, revoked = office.onboard("mover", "gold"), office.token("mover")
     stale = shutil.copy(host.home.path / "tenants" / "mover.key", tmp_path)
     office.keyturn("tenant", "revoke", "mover", revoked)
-    adapter = office.adapter_file("mover").relative_to(host.home.path)
-    assert host.outcome(token) == "ok"
+    office.add_adapter("mover")
+    assert office.serves(token)
     office.onboard("waiter")
+    office.onboard("debtor")
+    office.run("suspend", "debtor")
     invite = office.run("reinvite", "waiter")
     office.run("backup", file)
     before = [office.json(command) for command in ("tenants", "plans")]
@@ -122,15 +139,24 @@ def test_a_restore_onto_a_new_appliance(host, office, file, make_appliance, monk
     new = make_appliance()
     for name in ("operator.key", "appliance.toml"):
         shutil.copy(host.home.path / name, new.home.path)
-    (new.home.path / "tenants").mkdir()
+    shutil.copytree(host.home.path / "tenants", new.home.path / "tenants")
     shutil.copy(stale, new.home.path / "tenants")
     office = Office(new.start(), office.keyturn, monkeypatch)
     assert "mover" in office.json("restore", file)["returned"]
     assert [office.json(command) for command in ("tenants", "plans")] == before
-    assert (new.home.path / adapter).read_bytes() == b"sealed" and requests(office, "mover") == 1
-    office.keyturn("tenant", "release", "mover", "--url", new.url, "--policy", new.policy)
-    assert (new.outcome(token), new.outcome(revoked)) == ("ok", "invalid_api_key")
+    assert office.requests("mover") == [1]
+    place = "--url", new.url, "--policy", new.policy
+    office.keyturn("tenant", "release", "mover", *place)
+    assert office.serves(token) and new.outcome(revoked) == "invalid_api_key"
+    assert "blocked" in office.keyturn("tenant", "release", "waiter", *place, status=1)
     assert new.outcome(office.join("heir", invite)) == "ok"
+
+    # Each appliance has served what the other has not, and the two add up.
+    assert host.outcome(token) == "ok"
+    Office(host, office.keyturn, monkeypatch).run("backup", file, "--replace")
+    office = Office(new, office.keyturn, monkeypatch)
+    office.run("restore", file)
+    assert office.requests("mover") == [3] and office.listed("waiter")["status"] == "active"
 
 
 def test_only_what_the_operator_has_signed_for_is_restored(host, office, file):

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 import keyturn
-from keyturn.client import line, operator, tokens
+from keyturn.client import adapters, line, operator, tokens
 from keyturn.client.credential import Credential
 from keyturn.client.credential_store import find_credentials
 from keyturn.client.keyfile import KeyFile
@@ -22,6 +22,7 @@ from keyturn.client.visitor import Holder
 from keyturn.errors import ApiError, KeyturnError
 from keyturn.protocol.signing import public_key
 from keyturn.protocol.visit import Receipt
+from tests.support.adapters import upload
 from tests.support.appliance import Appliance, answers, eventually, free_port
 from tests.support.models import placeholder_model
 
@@ -256,6 +257,27 @@ def test_revoking_undoes_what_a_credential_has_done(host, party, keyturn, home):
     with pytest.raises(KeyturnError, match="revoked"):
         second.release()
     keyturn("tenant", "release", "acme")
+
+
+def test_revoking_keeps_adapters_readable_and_later_ones_from_the_thief(host, party):
+    def served():
+        models = "before", "after"
+        return [name for name in models if host.post(acme.token, model=name).status_code == 200]
+
+    acme = party()
+    stolen = acme.holder().store.read()
+    adapters.add(acme, "before", upload())
+    acme.revoke_credentials()
+    acme.visit()
+    adapters.add(acme, "after", upload(1))
+    acme.store.update(KeyFile.rotated)
+    acme.release()
+    acme.evict()
+    assert acme.holder(acme.export()).release().released and served() == ["before", "after"]
+
+    acme.evict()  # the engine stands in for the thief, with only the keys that it stole
+    assert visit(host, acme.store.read().model_copy(update={"keys": stolen.keys}))
+    assert served() == ["before"]
 
 
 def test_status_shows_a_suspension_and_a_reinvite_takes_a_new_key(host, party, keyturn):

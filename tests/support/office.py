@@ -1,13 +1,11 @@
 """An appliance's operator and its tenants in this process, which is quicker than one for each."""
 
-import hashlib
 import json
 from contextlib import closing
 
-from keyturn.client import operator
-from keyturn.client.keyfile import KeyStore
+from keyturn.client import adapters, operator
 from keyturn.client.tenant import Tenant
-from keyturn.protocol.holdings import file_name, version
+from tests.support.adapters import upload
 
 
 class Office:
@@ -41,10 +39,18 @@ class Office:
         """The handles of all keys in the stub engine."""
         return set(self.appliance.post(token).json()["keys"])
 
-    def adapter_file(self, name, content=b"sealed"):
-        """Named as the engine names one, and ahead of the tenant's record."""
-        folder = self.appliance.home.path / "adapters" / KeyStore(name).read().tenant_id
-        folder.mkdir(exist_ok=True)
-        path = folder / file_name("a" * 32, version(1, hashlib.sha256(content).hexdigest()))
-        path.write_bytes(content)
-        return path
+    def add_adapter(self, name, adapter="tone", seed=0):
+        """Returns its file."""
+        with closing(Tenant(name)) as tenant:
+            added = adapters.add(tenant, adapter, upload(seed))
+        folder = self.appliance.home.path / "adapters" / tenant.store.read().tenant_id
+        (file,) = folder.glob(f"{added.id}-*")
+        return file
+
+    def serves(self, token, adapter="tone"):
+        return self.appliance.post(token, model=adapter).status_code == 200
+
+    def requests(self, name):
+        """Of each account that has had this name."""
+        rows = self.json("usage", "--from", "2000-01")["usage"]
+        return [row["requests"] for row in rows if row["tenant"] == name]
