@@ -166,8 +166,9 @@ def test_a_reinvite_moves_the_account_and_blocks_the_key_across_restarts(host, o
     assert len(keys - office.keys(witness)) == 1 and not file.exists()
     host.restart()
     assert host.post(stolen).status_code == 401
-    for invite in (second, operator.invite("alias", "default", 60)):
-        assert refusal(office.join, "robbed", invite) == "key_blocked"
+    with closing(Tenant("robbed")) as thief:
+        for invite in (None, second, operator.invite("alias", "default", 60)):
+            assert refusal(thief.release, invite) == "key_blocked"
     assert refusal(office.join, "heir", first) == "invalid_invite"
     assert refusal(office.join, "heir", operator.invite("robbed", "default", 60)) == "name_taken"
 
@@ -177,7 +178,9 @@ def test_a_reinvite_moves_the_account_and_blocks_the_key_across_restarts(host, o
     office.run("resume", "robbed")
     assert (host.outcome(token), host.outcome(stolen)) == ("ok", "invalid_api_key")
     assert office.requests("robbed") == [21] and not office.serves(token)
-    assert json.loads(office.keyturn("tenant", "usage", "heir", "--json"))["total"]["requests"] == 21
+    assert (
+        json.loads(office.keyturn("tenant", "usage", "heir", "--json"))["total"]["requests"] == 21
+    )
     assert refusal(office.join, "second-heir", second) == "invalid_invite"
 
 

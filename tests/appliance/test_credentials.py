@@ -126,7 +126,7 @@ def test_a_reboot_needs_nobody(host, party, tmp_path, monkeypatch):
         assert list(create(**HI, stream=True))
         assert post(http, unattended.token).json()["error"]["code"] == "key_not_released"
     assert api(proxied.token, local).create(**HI).choices
-    with pytest.raises(openai.InternalServerError, match="key_not_released"):
+    with pytest.raises(openai.InternalServerError, match="key is not in the engine"):
         api(unattended.token, local).create(**HI)
     assert not also_proxied.visit().released  # neither request was its own
     assert list(api(also_proxied.token, local).create(**HI, stream=True))
