@@ -169,8 +169,8 @@ def test_a_reinvite_moves_the_account_and_blocks_the_key_across_restarts(host, o
     with closing(Tenant("robbed")) as thief:
         for invite in (None, second, operator.invite("alias", "default", 60)):
             assert refusal(thief.release, invite) == "key_blocked"
-    assert refusal(office.join, "heir", first) == "invalid_invite"
-    assert refusal(office.join, "heir", operator.invite("robbed", "default", 60)) == "name_taken"
+    assert refusal(office.join, "early", first) == "invalid_invite"
+    assert refusal(office.join, "twin", operator.invite("robbed", "default", 60)) == "name_taken"
 
     token = office.join("heir", second)
     moved = {"id": Token.unverified(token).iss, "status": "suspended"}
