@@ -1,4 +1,4 @@
-"""Quantised weights. A CPU expands them as they load, so vLLM's kernels for them do not run here."""
+"""Quantised weights. A CPU expands them as they load, so vLLM's own kernels do not run here."""
 
 import json
 import shutil

@@ -11,10 +11,8 @@ from keyturn.engine import word_cache
 def test_vllms_tokenizers_remember_no_word(monkeypatch, switched_off):
     from vllm.tokenizers.hf import maybe_make_thread_pool
 
-    # So that whatever is set here is undone.
-    monkeypatch.setattr(TokenizersBackend, "__setstate__", None, raising=False)
-    del TokenizersBackend.__setstate__
     if switched_off:
+        monkeypatch.setattr(TokenizersBackend, "__setstate__", None, raising=False)  # to undo it
         word_cache.switch_off()
 
     def encode(tokenizer, word, suffix):

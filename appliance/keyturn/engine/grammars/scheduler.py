@@ -36,8 +36,7 @@ class Scheduler(scheduler.Scheduler):
         sampling = request.sampling_params
         if ARGUMENT in (sampling.extra_args or {}):
             if not sampling.all_stop_token_ids:  # a model with no end token could never finish
-                sampling.stop_token_ids = [0]
-                sampling.all_stop_token_ids.add(0)
+                sampling.update_from_generation_config({}, eos_token_id=0)
             request.structured_output_request = StructuredOutputRequest(params=None)
             request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
             tenant = Ticket.of(sampling.extra_args).handle
