@@ -37,8 +37,9 @@ class Reply:
                 if event.startswith("data: [DONE]"):
                     yield event.encode()
                 elif "error" in (chunk := from_json(event[6:], cache_strings=False)):
-                    known = known_refusal(chunk["error"]["message"], chunk["error"]["code"])
-                    yield known.event() if known else event.encode()
+                    if known := known_refusal(chunk["error"]["message"], chunk["error"]["code"]):
+                        raise known
+                    yield event.encode()
                 else:
                     yield b"data: %s\n\n" % self.shaped(chunk)
 
