@@ -15,7 +15,7 @@ from tests.support.sm90 import CASES, WITH_PREFILL
 pytestmark = pytest.mark.slow
 
 REGISTERS, SHARED_BYTES = 65536, 227 * 1024
-DECODE = {"_write", "rotate_queries", "plan_splits", "attend_splits", "merge_splits"}
+DECODE = {"_write", "prepare", "attend_splits", "merge_splits"}
 
 
 def compiled(case):

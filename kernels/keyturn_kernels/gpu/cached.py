@@ -1,7 +1,7 @@
 """Attention over cached rows, which are unsealed in registers and never stored plain.
 
-Four launches: rotate the queries; plan the splits; attend to each, under one key; merge them and
-rotate back. No grid depends on a length, so a CUDA graph can replay them.
+Three launches: plan the splits and rotate the queries; attend to each split, under one key; merge
+them and rotate back. No grid depends on a length, so a CUDA graph can replay them.
 """
 
 import torch
@@ -11,8 +11,9 @@ from triton import cdiv, next_power_of_2
 from keyturn_kernels.gpu import tiling
 from keyturn_kernels.gpu.arguments import pool_of, step_of, strided
 from keyturn_kernels.gpu.geometry import geometry_of
-from keyturn_kernels.gpu.plan import TASK_FIELDS, plan_splits
-from keyturn_kernels.gpu.queries import merge_splits, rotate_queries
+from keyturn_kernels.gpu.plan import TASK_FIELDS
+from keyturn_kernels.gpu.prepare import prepare
+from keyturn_kernels.gpu.queries import merge_splits
 from keyturn_kernels.gpu.splits import Results, attend_splits
 from keyturn_kernels.interface import Batch, Cache, Partial
 
@@ -31,12 +32,11 @@ def attend_cached(
     by_heads = tokens, cdiv(heads, head_tile)
 
     # FP8 widens to float16 in one instruction.
-    rotated, operand = queries, torch.float16 if form.itemsize == 1 else layout.dtype
+    operand = torch.float16 if form.itemsize == 1 else layout.dtype
+    rotated, rotations = queries, 0
     if layout.rotated or operand != queries.dtype:
         rotated = queries.new_empty(keys * tokens, heads, layout.key_size, dtype=operand)
-        rotate_queries[*by_heads, keys](
-            pool, step, sequences, strided(queries), rotated, head_tile, **shape, num_warps=1
-        )
+        rotations = by_heads[0] * by_heads[1]
 
     # At most this many tiles of queries. Their splits' scratch memory is bounded by the device's
     # size, or by that of a decode.
@@ -58,18 +58,23 @@ def attend_cached(
         "query_tile": tile.queries,
         "row_tile": tile.rows,
     }
-    plan_splits[budget + tiles, keys](
+    prepare[budget + tiles + rotations, keys](
+        pool,
         step,
         sequences,
+        strided(queries),
+        rotated,
+        tokens,
         budget,
         most_splits,
         tasks,
+        budget + tiles,
         results.counts,
-        group=group,
+        head_tile=head_tile,
         sequence_tile=next_power_of_2(max(32, sequences, len(pool.keys))),  # one size an engine
-        decoding=batch.decoding,
         **cut,
-        num_warps=4,
+        **shape,
+        num_warps=1,
     )
     attend_splits[form.kv_heads * (budget + tiles), keys](
         pool,

@@ -1,7 +1,7 @@
 """Cutting contexts into splits, in proportion to their work, so that a long one holds up no batch.
 
-This runs on the device, where the lengths are. It is a launch of its own because values that the
-attention kernel loads stay in uniform registers, and ones that it sums up would not.
+This runs on the device, where the lengths are. It is not part of the attention kernel because
+values which that loads stay in uniform registers, and ones that it sums up would not.
 """
 
 import triton
@@ -19,13 +19,14 @@ def load_task(tasks: tl.tensor, number: tl.tensor) -> tl.tuple:
     return tl.load(task), tl.load(task + 1), tl.load(task + 2), tl.load(task + 3), tl.load(task + 4)
 
 
-@triton.jit(do_not_specialize=["sequences", "budget", "most_splits"])
+@triton.jit
 def plan_splits(
+    number: tl.tensor,
+    task: tl.tensor,
     step: Step,
     sequences: tl.tensor,
     budget: tl.tensor,
     most_splits: tl.tensor,
-    tasks: tl.tensor,
     split_counts: tl.tensor,
     window: tl.constexpr,
     keys: tl.constexpr,
@@ -36,7 +37,7 @@ def plan_splits(
     decoding: tl.constexpr,
 ) -> None:
     """Each program works out the whole plan, and stores one task of it."""
-    number, is_shared, every = tl.program_id(0), tl.program_id(1), tl.arange(0, sequence_tile)
+    is_shared, every = tl.program_id(1), tl.arange(0, sequence_tile)
     listed = every < sequences
     sequence = tl.where(listed, every, 0)
     _, new, older = chunk_of(step, sequence)
@@ -65,6 +66,5 @@ def plan_splits(
     if window > 0:
         starts = tl.maximum(starts, older + firsts // group - window + 1)
     fields = every, firsts, splits, starts, ends
-    task = tasks + (is_shared * tl.num_programs(0) + number) * TASK_FIELDS
     for i in tl.static_range(TASK_FIELDS):
         tl.store(task + i, tl.max(tl.where(mine, fields[i], -1)))

@@ -9,8 +9,10 @@ from keyturn_kernels.gpu.softmax import LOG2_E, LOWEST, finish, weigh
 from keyturn_kernels.gpu.splits import Results
 
 
-@triton.jit(do_not_specialize=["sequences"])
+@triton.jit
 def rotate_queries(
+    number: tl.tensor,
+    tokens: tl.tensor,
     pool: Pool,
     step: Step,
     sequences: tl.tensor,
@@ -21,7 +23,7 @@ def rotate_queries(
     heads: tl.constexpr,
     decoding: tl.constexpr,
 ) -> None:
-    token, is_shared = tl.program_id(0), tl.program_id(2)
+    token, is_shared = number // tl.cdiv(heads, head_tile), tl.program_id(1)
     sequence, _, key_row = locate(step, sequences, token, decoding)
     if key_row == NO_KEY:
         return
@@ -29,8 +31,8 @@ def rotate_queries(
         if tl.load(step.shared_lengths + sequence) == 0:
             return
         key_row = tl.load(step.shared_key_rows + sequence)
-    head = tl.program_id(1) * head_tile + tl.arange(0, head_tile)
-    rows = (is_shared * tl.num_programs(0) + token).to(tl.int64) * heads + head
+    head = number % tl.cdiv(heads, head_tile) * head_tile + tl.arange(0, head_tile)
+    rows = (is_shared * tokens + token).to(tl.int64) * heads + head
     for i in tl.static_range(form.key_parts):
         columns = tl.arange(0, form.parts[i].padded)
         inside = (head < heads)[:, None] & (columns < form.parts[i].size)[None, :]
