@@ -17,6 +17,8 @@ from tests.support.libraries import BASE, Engine, Owner, are_scaled
 A, B, *_ = tensors()
 LAYER, *_ = MODULES
 GOOD = upload().weights
+HEADER_END = 8 + int.from_bytes(GOOD[:8], "little")
+HEADER, DATA = json.loads(GOOD[8:HEADER_END]), GOOD[HEADER_END:]
 
 
 def refusal(owner, what, name="tone"):
@@ -27,19 +29,13 @@ def refusal(owner, what, name="tone"):
     return str(raised.value)
 
 
-def parts(file):
-    end = 8 + int.from_bytes(file[:8], "little")
-    return json.loads(file[8:end]), file[end:]
-
-
-def file_of(header, data=parts(GOOD)[1]):
+def file_of(header):
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
-    return len(text).to_bytes(8, "little") + text + data
+    return len(text).to_bytes(8, "little") + text + DATA
 
 
 def with_entry(**changes):
-    header, _ = parts(GOOD)
-    return file_of(header | {A: header[A] | changes})
+    return file_of(HEADER | {A: HEADER[A] | changes})
 
 
 def spoiled(value, name=B):
@@ -77,7 +73,9 @@ def test_halves_are_read_as_torch_writes_them(owner, dtype):
     import safetensors.torch
     import torch
 
-    halves = {name: torch.tensor(each).to(getattr(torch, dtype)) for name, each in tensors().items()}
+    halves = {
+        name: torch.tensor(each).to(getattr(torch, dtype)) for name, each in tensors().items()
+    }
     owner.add("tone", Upload(upload().config, safetensors.torch.save(halves, {"format": "pt"})))
     assert are_scaled(owner.weights("tone"), {n: t.float().numpy() for n, t in halves.items()})
 

@@ -1,10 +1,12 @@
 """Adapters come into the worker's RAM on demand, and leave it only when no request runs on them."""
 
 import asyncio
+import threading
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keyturn.engine.adapters import library, uploads
 from keyturn.engine.adapters.residents import Residents
 from keyturn.errors import ApiError
 from tests.support.adapters import tensors, upload
@@ -29,7 +31,9 @@ def test_a_running_request_ends_on_the_weights_that_it_began_with(owner):
     owner.add("tone", upload(1))
     old = run((request := owner.lending("tone")).__aenter__())
     owner.add("tone", upload(2))
-    assert are_scaled(owner.weights("tone"), tensors(2)) and are_scaled(held[old.number], tensors(1))
+    assert are_scaled(owner.weights("tone"), tensors(2)) and are_scaled(
+        held[old.number], tensors(1)
+    )
     run(request.__aexit__(None, None, None))
     run(asyncio.sleep(0.01))
     assert old.number not in held
@@ -51,6 +55,40 @@ def test_more_adapters_than_ram_take_turns_and_requests_share_a_load(boot):
         return await asyncio.gather(*map(request, [*range(7)] * 3))
 
     assert max(owner.engine.run(together())) == 3 and worker.loads == 7
+
+
+def test_a_large_adapter_reaches_the_worker_in_parts(owner, monkeypatch):
+    monkeypatch.setattr(library, "BATCH_BYTES", 2048)
+    owner.add("tone")
+    assert are_scaled(owner.weights("tone"), tensors()) and owner.engine.worker.parts > 2
+
+
+def test_a_hung_disk_fails_only_the_requests_that_need_it(owner, monkeypatch):
+    for name in "warm", "cold":
+        owner.add(name)
+    owner.weights("warm")
+    back = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "DISK_SECONDS", 0.05)
+        patch.setattr(owner.engine.library.shelf, "open", lambda *_: back.wait(30))
+        assert [owner.outcome("cold"), owner.outcome("warm")] == ["state_unavailable", "ok"]
+    back.set()
+    assert owner.outcome("cold") == "ok"
+
+
+def test_stalled_uploads_are_few_for_a_tenant_and_end_in_time(owner, monkeypatch):
+    async def stalled():
+        yield b"\x01"
+        await asyncio.Event().wait()
+
+    async def together(*tenants):
+        sending = (owner.engine.uploads.receive(each, stalled(), 9, 8) for each in tenants)
+        return [error.status for error in await asyncio.gather(*sending, return_exceptions=True)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(uploads, "GRACE_SECONDS", 0.05)
+        assert owner.engine.run(together(*[owner.id] * 3, "another")) == [408, 408, 429, 408]
+    owner.add("tone")
 
 
 requests = st.tuples(
@@ -84,15 +122,16 @@ def test_whatever_requests_do_none_starves_or_loses_its_adapter_and_ram_is_never
 
         await turns(delay)
         if act == "replaces":
-            return await residents.retain(tenant, {str(size)})
-        if act == "evicts":
+            await residents.retain(tenant, {str(size)})
+        elif act == "evicts":
             evicted.add(tenant)
-            return await residents.evict(tenant)
-        if act == "leaves":
-            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
-        async with residents.holding(tenant, str(size), load) as resident:
-            await turns(3)
-            assert resident.number in held or tenant in evicted
+            await residents.evict(tenant)
+        else:
+            if act == "leaves":
+                asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+            async with residents.holding(tenant, str(size), load) as resident:
+                await turns(3)
+                assert resident.number in held or tenant in evicted
 
     async def run():
         residents = Residents(5, drop)

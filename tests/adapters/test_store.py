@@ -40,8 +40,15 @@ def test_the_disk_shows_no_weights_names_or_config(owner, monkeypatch, encrypted
         monkeypatch.setattr(envelope.Address, "cipher", lambda *_: cipher)
     owner.add(NAME)
     (path,) = (path for path in owner.engine.folder.rglob("*") if path.is_file())
-    seen = bytes(path) + path.read_bytes() + owner.key_file.current_record.model_dump_json().encode()
-    needles = [NAME.encode(), b"q_proj", b"lora_alpha", *(t[0].tobytes() for t in tensors().values())]
+    seen = (
+        bytes(path) + path.read_bytes() + owner.key_file.current_record.model_dump_json().encode()
+    )
+    needles = [
+        NAME.encode(),
+        b"q_proj",
+        b"lora_alpha",
+        *(t[0].tobytes() for t in tensors().values()),
+    ]
     assert {needle in seen for needle in needles} == {not encrypted}
 
 
@@ -50,7 +57,9 @@ def test_files_do_not_show_equal_names_or_weights_or_a_names_length(owner):
     for who, name in (owner, "a"), (other, "a"), (other, "a" * 64):
         who.add(name)
     files = owner.files + other.files
-    assert len({path.name[:32] for path in files}) == len({p.read_bytes()[-64:] for p in files}) == 3
+    assert (
+        len({path.name[:32] for path in files}) == len({p.read_bytes()[-64:] for p in files}) == 3
+    )
     assert len({path.stat().st_size for path in files}) == 1
 
 
@@ -90,7 +99,9 @@ def test_a_changed_file_is_not_served_until_it_is_put_back(boot, damage):
     assert are_scaled(owner.weights(NAME), weights) and len(owner.engine.worker.adapters) == 1
 
 
-@pytest.mark.parametrize("make", [lambda path: None, os.mkfifo, os.mkdir], ids=["gone", "pipe", "dir"])
+@pytest.mark.parametrize(
+    "make", [lambda path: None, os.mkfifo, os.mkdir], ids=["gone", "pipe", "dir"]
+)
 def test_a_missing_file_is_listed_and_harms_no_other(owner, make):
     owner.add(NAME)
     (path,) = owner.files

@@ -1,14 +1,13 @@
 """Adapters through the command and the gateway, over the stub engine."""
 
 import json
-import shutil
 from contextlib import closing
 
 import pytest
 
 from keyturn.client import adapters
 from keyturn.engine.ticket import Ticket
-from tests.support.adapters import tensors, upload
+from tests.support.adapters import fault, tensors, upload
 from tests.support.appliance import Appliance
 from tests.support.customers import Customer
 from tests.support.models import placeholder_model
@@ -66,15 +65,6 @@ def owner(join):
     return join()
 
 
-@pytest.fixture
-def fault(host):
-    """Switches a defence off."""
-    cues = host.folder / "faults"
-    cues.mkdir()
-    yield lambda name: (cues / name).touch()
-    shutil.rmtree(cues)
-
-
 def test_add_list_and_remove(owner):
     assert "has no adapters" in owner.run("list")
     added = json.loads(owner.add("tone", upload(), "--json"))
@@ -95,12 +85,16 @@ def test_an_adapter_that_matches_no_layer_is_refused_and_not_listed(owner):
     assert owner.models() == ["m"] and not owner.files
 
 
-def test_another_tenants_adapter_looks_like_no_model_at_all(join, fault):
+def test_another_tenants_adapter_looks_like_no_model_at_all(join, host):
     a, b = join(), join()
     a.add("ledger-v2")
 
     def answers(who, name):
-        responses = who.get(f"/v1/models/{name}"), who.post(model=name), who.post(model=name, stream=True)
+        responses = (
+            who.get(f"/v1/models/{name}"),
+            who.post(model=name),
+            who.post(model=name, stream=True),
+        )
         return [(response.status_code, response.text) for response in responses]
 
     assert [status for status, _ in answers(a, "ledger-v2")] == [200] * 3
@@ -108,11 +102,11 @@ def test_another_tenants_adapter_looks_like_no_model_at_all(join, fault):
     assert [status for status, _ in answers(b, "ledger-v2")] == [404] * 3
     assert "no adapter" in b.run("remove", "ledger-v2", status=1)
 
-    fault("by name alone")
-    assert [who.post(model="ledger-v2").status_code for who in (a, b)] == [200, 200]
+    with fault(host, "by name alone"):
+        assert [who.post(model="ledger-v2").status_code for who in (a, b)] == [200, 200]
 
 
-def test_each_version_has_a_partition_of_its_own_and_shares_nothing(owner, fault):
+def test_each_version_has_a_partition_of_its_own_and_shares_nothing(owner, host):
     owner.keyturn("tenant", "sharing", owner.name, "pool")
     messages = [{"role": "system", "content": "a" * 300}, {"role": "user", "content": "hi"}]
 
@@ -128,8 +122,8 @@ def test_each_version_has_a_partition_of_its_own_and_shares_nothing(owner, fault
     assert old == again and len({base[0], old[0], new[0]}) == 3
     assert (base[1], old[1], new[1]) == (True, False, False)
 
-    fault("no partition")
-    assert partition("tone") == base
+    with fault(host, "no partition"):
+        assert partition("tone") == base
 
 
 def test_an_applications_token_can_neither_add_nor_inspect(owner, host):
@@ -147,7 +141,11 @@ def test_the_gateway_holds_any_client_to_the_size_limit(owner, host):
     def status(content):
         return host.http.post("/v1/adapters", headers=headers, content=content).status_code
 
-    assert [status(b"x" * (4 << 20)), status(b"x" * (6 << 20)), status(iter([b"x"]))] == [400, 413, 413]
+    assert [status(b"x" * (4 << 20)), status(b"x" * (6 << 20)), status(iter([b"x"]))] == [
+        400,
+        413,
+        413,
+    ]
     large = adapters.Upload(upload().config, bytes((4 << 20) + 1))
     assert "takes 4,194,304 at most" in owner.add("large", large, status=1)
 
@@ -157,7 +155,7 @@ def test_the_plan_caps_uploads_and_requests(join, host, keyturn, monkeypatch):
     for name in "ab":
         owner.add(name)
     assert "allows 2 adapters" in owner.add("c", status=1)
-    Office(host, keyturn, monkeypatch).run("plan", "assign", poor.name, owner.name)
+    Office(host, keyturn, monkeypatch).run("plan", owner.name, poor.name)
     assert owner.models() == ["m", "a"] and "beyond the plan" in owner.run("list")
     assert [owner.post(model=name).status_code for name in "ab"] == [200, 403]
 
@@ -174,7 +172,8 @@ def test_one_whose_file_is_lost_is_removed_by_its_id(owner):
     owner.add("tone")
     owner.files[0].unlink()
     assert owner.post(model="tone").json()["error"]["code"] == "adapter_unusable"
-    assert "missing or damaged" in (line := owner.run("list"))
+    line = owner.run("list")
+    assert "missing or damaged" in line
     owner.run("remove", line.split()[0])
     assert "has no adapters" in owner.run("list")
 

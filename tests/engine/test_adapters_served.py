@@ -1,7 +1,6 @@
 """Adapters in the real vLLM, as a tenant uses them."""
 
 import json
-import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -9,37 +8,35 @@ import pytest
 import torch
 
 from keyturn.client import adapters
-from keyturn.client.tenant import Tenant
-from tests.support.adapters import peft_adapter, tensors, upload
+from keyturn.client.levels import Choice
+from tests.support.adapters import fault, peft_adapter, tensors, upload
+from tests.support.appliance import Appliance
+from tests.support.customers import Customer
+from tests.support.models import DEEPSEEK, tiny_model
 
 pytestmark = pytest.mark.engine
 
+CHAT = "/v1/chat/completions"
+PUBLISHED = "Be kind. " * 30
 PROMPT = list(range(40, 240))
 TOLERANCE = 1e-3
 
 
-class User:
-    def __init__(self, appliance, name):
-        self.appliance, self.token = appliance, appliance.onboard(name)
-        self.tenant = Tenant(name)
-
+class User(Customer):
     def add(self, name, what):
-        adapters.add(self.tenant, name, what)
+        with closing(self.tenant):
+            adapters.add(self.tenant, name, what)
 
     def ask(self, model, prompt=PROMPT, **fields):
         fields = {"max_tokens": 4, "temperature": 0, "logprobs": 0} | fields
-        response = self.appliance.post(self.token, model=model, prompt=prompt, **fields)
+        response = self.post(model=model, prompt=prompt, **fields)
         assert response.status_code == 200, response.text
         return response.json()
 
 
-@pytest.fixture(scope="module")
-def users(served):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KEYTURN_HOME", str(served.tenants.path))
-        a, b = (User(served, f"adapters-{secrets.token_hex(4)}") for _ in range(2))
-    with closing(a.tenant), closing(b.tenant):
-        yield a, b
+@pytest.fixture
+def users(served, monkeypatch):
+    return User(served, monkeypatch), User(served, monkeypatch)
 
 
 def logprobs(answer):
@@ -99,13 +96,18 @@ def test_new_weights_under_an_old_name_never_read_the_old_ones_cache(users):
     assert gap(logprobs(new), logprobs(cold)) < TOLERANCE < gap(logprobs(new), logprobs(old))
 
 
-def test_a_streamed_chat_names_the_adapter(users, served):
+def test_a_streamed_chat_runs_on_the_adapter_and_names_it(users):
+    def events(model):
+        response = users[0].post(CHAT, model=model, stream=True, max_tokens=1, logprobs=True)
+        return [json.loads(line[6:]) for line in response.text.splitlines() if "{" in line]
+
+    def first(model):
+        found = (event["choices"][0].get("logprobs") for event in events(model))
+        return next(filter(None, found))["content"][0]["logprob"]
+
     users[0].add("tone", upload(1))
-    response = served.post(
-        users[0].token, "/v1/chat/completions", model="tone", stream=True, max_tokens=2
-    )
-    events = [line[6:] for line in response.text.splitlines() if line.startswith("data: {")]
-    assert {json.loads(event)["model"] for event in events} == {"tone"}
+    assert {event["model"] for event in events("tone")} == {"tone"}
+    assert abs(first("tone") - first("tiny")) > 10 * TOLERANCE
 
 
 def test_more_adapters_than_slots_and_one_that_overflows_run_together_as_they_do_alone(users):
@@ -125,3 +127,76 @@ def test_more_adapters_than_slots_and_one_that_overflows_run_together_as_they_do
         together = list(threads.map(ask, asks))
     assert max(map(gap, alone, together)) < TOLERANCE < min(map(gap, alone, alone[1:]))
     assert logprobs(overflowing.result()).isfinite().all()
+
+
+@pytest.fixture(scope="module")
+def latent(tmp_path_factory):
+    """Latent attention and experts, one slot, a catalogue, and defences with switches."""
+    folder, patches = tmp_path_factory.mktemp("latent"), ["on_cue", "unclamped_logits"]
+    (folder / "catalogue.toml").write_text(f'[prompts]\nkind = "{PUBLISHED}"')
+    model = tiny_model(folder / "latent", **DEEPSEEK | {"q_lora_rank": 48})
+    with closing(Appliance(folder, model, [f"adapter_faults.{each}" for each in patches])) as made:
+        made.set_table("engine", max_context=1024, cache_mib=16)
+        made.set_table("sharing", catalogue=str(folder / "catalogue.toml"))
+        made.set_table("adapters", slots=1)
+        yield made.start()
+
+
+@pytest.fixture
+def user(latent, monkeypatch):
+    """Its `made(seed)` gives an adapter that changes every layer that it can."""
+    user = User(latent, monkeypatch)
+    with closing(user.tenant):
+        user.modules = adapters.terms(user.tenant).modules
+    user.made = lambda seed, **more: upload(tensors(seed, modules=user.modules, **more))
+    return user
+
+
+@pytest.mark.long
+def test_on_latent_attention_log_probabilities_are_peft_s_too(latent, user, tmp_path):
+    kinds = {module.rpartition(".")[2] for module in user.modules}
+    assert {"q_a_proj", "kv_a_proj_with_mqa", "down_proj"} <= kinds and "kv_b_proj" not in kinds
+    model = peft_adapter(latent.model, tmp_path / "made", target_modules="|".join(user.modules))
+    user.add("made", adapters.Upload.of_folder(tmp_path / "made"))
+    gaps = [gap(logprobs(user.ask(name)), greedy_logprobs(model)) for name in ("made", "latent")]
+    assert gaps[0] < TOLERANCE < gaps[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("defended", [True, False], ids=["defended", "control"])
+def test_an_adapter_reads_neither_its_old_cache_nor_the_catalogue(latent, user, defended):
+    def hits(model):
+        messages = [{"role": "system", "content": PUBLISHED}, {"role": "user", "content": model}]
+        return cached(user.post(CHAT, model=model, messages=messages, max_tokens=1).json())
+
+    with closing(user.tenant):
+        user.tenant.choose(Choice("catalogue"))
+    with fault(latent, "none" if defended else "no partition"):
+        user.add("tone", user.made(1))
+        user.ask("tone")
+        user.add("tone", user.made(2))
+        found = [cached(user.ask("tone")), hits("tone")]
+    assert [bool(each) for each in found] == [not defended] * 2 and hits("latent")
+
+
+@pytest.mark.long
+def test_an_overflow_is_clamped_and_spoils_no_later_request(latent, user):
+    before = logprobs(user.ask("latent", cache_salt="before"))
+    user.add("huge", user.made(0, spread=1e30))
+    assert logprobs(user.ask("huge", temperature=0.7, top_p=0.5)).isfinite().all()
+    assert gap(logprobs(user.ask("latent", cache_salt="after")), before) < TOLERANCE
+    assert len(latent.pids("engine")) == 1
+    with fault(latent, "unclamped logits"):
+        spoiled = user.post(model="huge", max_tokens=1, temperature=0, logprobs=0)
+    print(spoiled.text)
+    assert spoiled.status_code != 200 or not logprobs(spoiled.json()).isfinite().all()
+
+
+@pytest.mark.long
+def test_it_answers_alike_after_a_reboot(latent, user):
+    user.add("tone", user.made(1))
+    before = logprobs(user.ask("tone"))
+    latent.restart()
+    with closing(user.tenant):
+        user.tenant.release()
+    assert gap(logprobs(user.ask("tone")), before) < TOLERANCE

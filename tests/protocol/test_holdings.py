@@ -40,7 +40,9 @@ def test_copies_agree_once_they_meet_and_none_brings_back_what_it_has_put_behind
         elif isinstance(step, int):
             records[i], gone[i] = before.reconciled(other := records[step]), gone[i] | gone[step]
             assert records[i].may_replace(other)
-            assert files(records[i]) == files(other.reconciled(before)) <= files(before) | files(other)
+            assert (
+                files(records[i]) == files(other.reconciled(before)) <= files(before) | files(other)
+            )
         else:
             action, name = step
             records[i] = adding(before, name, now) if action == "add" else removing(before, name)

@@ -1,5 +1,7 @@
 """LoRA adapters with random weights."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import safetensors.numpy
 
@@ -44,3 +46,14 @@ def peft_adapter(model, folder, seed=0, **options):
     options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options
     peft.get_peft_model(base(), peft.LoraConfig(**options)).save_pretrained(folder)
     return peft.PeftModel.from_pretrained(base(), folder)
+
+
+@contextmanager
+def fault(appliance, name):
+    """Switches a defence off, in an appliance with the patches of `adapter_faults`."""
+    (cue := appliance.folder / "faults" / name).parent.mkdir(exist_ok=True)
+    cue.touch()
+    try:
+        yield
+    finally:
+        cue.unlink()

@@ -24,12 +24,16 @@ BASE = "meta-llama/Llama-3.1-8B-Instruct"
 
 class Worker:
     def __init__(self):
-        self.adapters, self.loads = {}, 0
+        self.adapters, self.loads, self.parts = {}, 0, 0
 
     async def load_adapter(self, number, pieces):
+        self.parts += 1
         self.loads += number not in self.adapters
         self.adapters.setdefault(number, {}).update(
-            (f"base_model.model.{module}.lora_{side}.weight", np.frombuffer(data, "f4").reshape(shape))
+            (
+                f"base_model.model.{module}.lora_{side}.weight",
+                np.frombuffer(data, "f4").reshape(shape),
+            )
             for module, side, shape, data in pieces
         )
 

@@ -24,3 +24,14 @@ def on_cue(process, scratch):
             yield partition
 
     Adapters.using = carelessly
+
+
+def unclamped_logits(process, scratch):
+    """On the same cue, for the real engine."""
+    if process == "engine":
+        import torch
+
+        clamp, cue = torch.Tensor.nan_to_num_, scratch / "faults" / "unclamped logits"
+        torch.Tensor.nan_to_num_ = lambda x, *to, **named: (
+            x if cue.exists() else clamp(x, *to, **named)
+        )

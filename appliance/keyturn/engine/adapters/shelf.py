@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from keyturn.engine.adapters.envelope import Address, Damaged, Label, Reader, Writer
 from keyturn.engine.keyring import Holder
-from keyturn.files import private_folder
+from keyturn.files import private_folder, sync
 from keyturn.protocol.holdings import (
     NAME_ID,
     VERSION,
@@ -110,12 +110,8 @@ class Draft:
     def keep(self, stored: str) -> None:
         name = file_name(self._address.name_id, stored) + WAITING
         self._path.rename(private_folder(self._folder) / name)
-        for folder in self._folder, self._folder.parent:
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        sync(self._folder)
+        sync(self._folder.parent)
 
     def close(self) -> None:
         for step in self._file.close, self._path.unlink:
