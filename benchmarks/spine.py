@@ -19,8 +19,9 @@ from keyturn.client.keyfile import KeyFile
 from keyturn.client.tenant import Tenant
 from keyturn.client.verification import attest, read_once
 from keyturn.files import read_json
+from keyturn.protocol.frames import GRANT, HEAD, SIZE_FIELDS
 from keyturn.protocol.record import record_digest
-from keyturn.protocol.visit import RECORD_HEADER, TENANT_HEADER, USER_HEADER
+from keyturn.protocol.visit import PLAN_HEADER, RECORD_HEADER, TENANT_HEADER, USER_HEADER
 from keyturn.runtime import Runtime, UnixConnection
 from tests.support.appliance import Appliance, answers, eventually, free_port
 from tests.support.models import placeholder_model
@@ -55,6 +56,7 @@ def requests(appliance, token):
         "authorization": f"Bearer {token}",
         TENANT_HEADER: key_file.tenant_id,
         USER_HEADER: "",
+        PLAN_HEADER: "{}",
         RECORD_HEADER: record_digest(key_file.record),
     }
     ways = {
@@ -66,9 +68,15 @@ def requests(appliance, token):
     }
 
     def post(connection, body):
-        connection.request("POST", ROUTE, body, headers)
+        grant = GRANT.pack(CHUNKS) if isinstance(connection, UnixConnection) else b""
+        connection.request(
+            "POST", ROUTE, body, headers | {"content-length": len(body) + len(grant)}
+        )
         response = connection.getresponse()
         assert response.status == 200
+        if grant:  # in the gateway's place
+            response.read(HEAD.size + SIZE_FIELDS.size)
+            connection.send(grant)
         return response.read()
 
     def latencies(size, rounds):
@@ -102,6 +110,8 @@ def main():
         folder = Path(name)
         with closing(Appliance(folder, placeholder_model(folder / "m"), ["stub_engine"])) as made:
             token = made.start().onboard("acme")
+            (folder / "plans.toml").write_text(f"[default]\ntokens_per_minute = {1 << 40}")
+            made.operator("plans", folder / "plans.toml")
             os.environ["KEYTURN_HOME"] = str(made.tenants.path)
             policy = read_once(made.policy)
             warm = {"verify": lambda: attest(made.url, policy), "release": Tenant("acme").release}

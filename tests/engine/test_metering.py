@@ -15,6 +15,7 @@ pytestmark = pytest.mark.engine
 CHAT = "/v1/chat/completions"
 
 
+@pytest.mark.long
 def test_200_users_of_seven_tenants_are_charged_what_they_were_delivered(served, monkeypatch):
     def prompt_tokens(system, user):
         return len(f"system: {system}\nuser: {user}\nassistant: ")
@@ -67,6 +68,7 @@ def test_an_abandoned_request_frees_its_slot_and_is_charged(served, monkeypatch,
     """That it frees the engine too is in test_serving.py."""
     acme = Customer(served, monkeypatch, concurrency=1)
     acme.post(max_tokens=1)
+    log = served.log
     request = served.request(acme.token, max_tokens=3000, stream=stream, logit_bias=LETTERS)
     if stream:
         response = served.http.send(request, stream=True)
@@ -81,3 +83,4 @@ def test_an_abandoned_request_frees_its_slot_and_is_charged(served, monkeypatch,
     requests, failed, prompt, completion = acme.used()
     assert (requests, failed, prompt) == (2, 1, 4) and (15 if stream else 1) < completion < 3000
     assert served.outcome(acme.token) == "ok"
+    assert "ERROR" not in served.log.removeprefix(log)  # as when vLLM's abort fails
