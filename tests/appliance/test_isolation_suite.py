@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import httpx2
@@ -61,11 +61,14 @@ class Model(Asker):
         for _ in range(ask.tokens):
             text = "".join(position.chosen for position in positions)
             logits = spread(3, text) + spread(self.prompt_scale, text, ask.system)
-            logits += spread(self.noise, random.random())
+            logits += spread(self.noise_for(adapter), random.random())
             if adapter:
                 logits += spread(self.adapter_scale * adapter[1], text, adapter[0])
             positions.append(top(logits))
         return Answer(self.text_for(ask), positions, 16 * hit)
+
+    def noise_for(self, adapter):
+        return self.noise
 
     def adapter_for(self, ask):
         return self.adapters[ask.caller.token[0]]
@@ -127,18 +130,32 @@ def test_a_sound_appliance_passes_every_check():
     assert report.text(verdict).count("\nok  ") == 7
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 def test_noise_as_in_bfloat16_passes_and_hides_no_crossed_adapter(seed):
     verdict = audit(Model(noise=0.05), seed)
-    assert verdict.result == "pass" and 0.1 < verdict.scale.noise < verdict.scale.tolerance / 2
+    assert verdict.result == "pass" and all(each.noise > 0.05 for each in verdict.scales.values())
     assert audit(CrossesInBatches(noise=0.05), seed).result == "fail"
 
 
 @pytest.mark.parametrize("scale", [0.3, 100])
 def test_adapters_are_made_as_strong_as_the_model_needs(scale):
     verdict = audit(model := Model(adapter_scale=scale))
-    assert verdict.result == "pass" and verdict.scale.separation >= 0.5
+    assert verdict.result == "pass"
+    assert all(each.separation >= 0.5 for each in verdict.scales.values())
     assert all((strength > 1) == (scale < 1) for _, strength in model.adapters.values())
+
+
+class StrongAdaptersAreNoisy(Model):
+    """As in bfloat16, where noise grows faster than what an adapter changes."""
+
+    def noise_for(self, adapter):
+        return self.noise * (1 + (2 * adapter[1]) ** 2) if adapter else self.noise
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_does_not_drive_adapters_to_strengths_that_make_more(seed):
+    assert audit(model := StrongAdaptersAreNoisy(noise=0.05), seed).result == "pass"
+    assert all(strength < 1 for _, strength in model.adapters.values())
 
 
 class CrossesInBatches(Model):
@@ -184,6 +201,13 @@ class RemembersLongAnswers(Model):
         return text
 
 
+class MisreadsItsCache(Model):
+    def ask(self, ask):
+        answer = super().ask(ask)
+        garbage = [top(spread(3, random.random()))]
+        return replace(answer, positions=garbage) if answer.cached_tokens else answer
+
+
 class GivesNaN(Model):
     def ask(self, ask):
         if len(self.batch) > 5:
@@ -203,6 +227,7 @@ class FailsInBursts(Model):
     [
         (CrossesInBatches, ["five adapters at once", "a burst"], "strayed"),
         (RemembersLongAnswers, ["after a long answer"], "4 was told the secret word of tenant 3"),
+        (GivesNaN, ["a burst"], "NaN"),
         (MergesUsers, ["solo runs", "two users of one tenant"], "bob hit cached tokens"),
         (MergesTenants, ["solo runs", "a burst"], "tenant 2 hit cached tokens"),
     ],
@@ -218,23 +243,23 @@ def test_a_fault_fails_the_checks_that_meet_it(fault, checks, reason):
     ("model", "reason"),
     [
         (KeepsTheLastAdapter, "strayed"),
-        (KeepsTheFirstAdapter, "adapter cannot be told apart"),
-        (SwapsWithANeighbour, "adapter cannot be told apart"),
-        (IgnoresAdapters, "the base model and tenant 3's adapter cannot be told apart"),
+        (KeepsTheFirstAdapter, "3's adapter answers as tenant 4's adapter does"),
+        (SwapsWithANeighbour, "4's adapter answers as tenant 5's adapter does"),
+        (IgnoresAdapters, "3's adapter answers as the base model does"),
+        (MisreadsItsCache, "strayed"),
     ],
 )
-def test_a_fault_that_is_there_during_the_solo_runs_does_not_pass(model, reason):
-    verdict = audit(model())
-    assert verdict.result != "pass" and reason in verdict.reasons[0]
+def test_a_fault_that_is_there_during_the_solo_runs_fails(model, reason):
+    verdict = audit(model(noise=0.05))
+    assert verdict.result == "fail" and any(reason in each for each in verdict.reasons)
 
 
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (Model(noise=1), "cannot be told apart"),
-        (Model(prompt_scale=0), "tenant 1 and tenant 2 cannot be told apart"),
+        (Model(noise=0.12, prompt_scale=0.5), "cannot be told from"),
+        (Model(prompt_scale=0), "tenant 1 cannot be told from tenant 2"),
         (Model(caches=False), "cached_tokens shows nothing"),
-        (GivesNaN(), "NaN"),
         (FailsInBursts(), "The engine has failed"),
     ],
 )

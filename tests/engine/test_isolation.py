@@ -9,12 +9,18 @@ from contextlib import closing, contextmanager
 import pytest
 
 from keyturn.client.probing.crowd import Crowd
+from keyturn.model_files import link_model
 from tests.support.appliance import KEYTURN, Appliance, Home
+from tests.support.models import SMOLLM2
 
 pytestmark = pytest.mark.engine
 
 DEVICE_TOKENS = 4096  # more than the cache holds, at over 512 bytes each
-FAULTS = "adapters", "keys", "partitions"
+FAULTS = {
+    "adapters": "log-probabilities strayed",
+    "keys": "NaN",
+    "partitions": "hit cached tokens that it had not sent",
+}
 # The command, where the appliance's libraries cannot be imported.
 LIGHT = """
 import sys
@@ -24,13 +30,23 @@ main()
 """
 
 
-@pytest.fixture(scope="module")
-def real(tmp_path_factory, tiny_llama):
-    patches = [f"crossings.{fault}" for fault in FAULTS]
-    with closing(Appliance(tmp_path_factory.mktemp("isolation"), tiny_llama, patches)) as made:
-        made.set_table("engine", max_context=320, cache_mib=2)
+def running(folder, model, **settings):
+    with closing(Appliance(folder, model, [f"crossings.{fault}" for fault in FAULTS])) as made:
+        made.set_table("engine", max_context=320, **settings)
         made.set_table("adapters", max_rank=8)
         yield made.start()
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory, tiny_llama):
+    yield from running(tmp_path_factory.mktemp("isolation"), tiny_llama, cache_mib=2)
+
+
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("isolation")
+    link_model(SMOLLM2, folder, model := folder / "smollm2")
+    yield from running(folder, model, dtype="bfloat16", cache_mib=256)
 
 
 def start(real, *options):
@@ -49,6 +65,7 @@ def audit(real, *options, status):
     output, progress = command.communicate()
     assert command.returncode == status and "Traceback" not in progress, output + progress
     assert_nothing_is_left(real)
+    print(output)  # the margins, for `pytest -rP`
     return json.loads(output)
 
 
@@ -75,18 +92,31 @@ def test_the_suite_passes_even_with_a_small_context(real, tmp_path):
     assert all(check["gap"] < 1e-3 for check in found["checks"].values() if check["gap"])
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [
-        ("adapters", "log-probabilities strayed"),
-        ("keys", "NaN"),
-        ("partitions", "hit cached tokens that it had not sent"),
-    ],
-)
-def test_control_the_suite_fails(real, fault, reason):
+def assert_it_fails(real, fault, *options):
     with switched_on(real, fault):
-        found = audit(real, "--tokens", "1", status=1)
-    assert not found["passed"] and any(reason in each for each in found["reasons"]), found
+        found = audit(real, *options, status=1)
+    assert found["verdict"] == "fail" and FAULTS[fault] in str(found["reasons"]), found
+
+
+@pytest.mark.parametrize(
+    "fault", ["adapters", "keys", pytest.param("partitions", marks=pytest.mark.long)]
+)
+def test_control_the_suite_fails(real, fault):
+    assert_it_fails(real, fault, "--tokens", "1")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_the_suite_passes_under_the_noise_of_bfloat16(smollm2):
+    found = audit(smollm2, status=0)
+    assert all(caller["noise"] > 0.01 for caller in found["callers"].values())
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("fault", ["adapters", "keys"])
+def test_control_that_noise_hides_no_fault(smollm2, fault):
+    assert_it_fails(smollm2, fault, "--tokens", "2")
 
 
 def test_an_interrupted_suite_leaves_nothing(real):

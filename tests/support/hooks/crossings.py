@@ -2,15 +2,17 @@
 
 
 def adapters(process, scratch):
-    """A name stands for the adapter of whoever used it first."""
+    """A name stands for the adapter of whichever tenant was the last to begin using it."""
     if process == "engine":
         from keyturn.engine.adapters.serving import Adapters
 
-        using, owners = Adapters.using, {}
+        using, owners = Adapters.using, []
 
         def by_name_alone(self, tenant, model, *rest):
             if (scratch / "adapters").exists() and model == "audit":
-                tenant = owners.setdefault(model, tenant)
+                if tenant not in owners:
+                    owners.append(tenant)
+                tenant = owners[-1]
             return using(self, tenant, model, *rest)
 
         Adapters.using = by_name_alone

@@ -57,8 +57,12 @@ class Answer:
             return f"got an error: {self.error}"
         if not (self.positions and all(each.candidates for each in self.positions)):
             return "got no log-probabilities"
+        return "got log-probabilities that are NaN" if self.garbled else None
+
+    @property
+    def garbled(self) -> bool:
         values = (value for each in self.positions for _, value in each.candidates)
-        return None if all(map(math.isfinite, values)) else "got log-probabilities that are NaN"
+        return not all(map(math.isfinite, values))
 
 
 def gap(one: Answer, other: Answer) -> float:

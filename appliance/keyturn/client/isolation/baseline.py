@@ -12,11 +12,11 @@ from keyturn.client.isolation.answers import Answer, gap
 from keyturn.client.isolation.callers import Ask, Caller, Script
 
 ADAPTER = "audit"  # every tenant's has this name
-STRENGTHS = [2 ** (step / 2) for step in range(-6, 7)]
-PLAINLY = 0.5  # the least gap that an adapter is strengthened to
-HEADROOM = 8  # callers are set this many times the noise apart, if they can be
+STRENGTHS = tuple(2 ** (step / 2) for step in range(-6, 7))
+BASE = "the base model"
+HEADROOM = 12  # callers are set this many times the base model's noise apart, if they can be
+LEAST_AIM, MOST_AIM = 0.5, 1.5  # for more, an adapter must wreck the model, and its noise soars
 SECRET_DRAWS = 4
-LEAST_NOISE = 0.001
 
 Run = Callable[[Sequence[Ask]], list[Answer]]
 
@@ -35,8 +35,9 @@ class Baseline:
     solos: dict[Caller, Answer] = field(default_factory=dict)
     # Answers to the common prompt: the base model's, and each adapter's.
     signatures: dict[str, Answer] = field(default_factory=dict)
-    noise: float = 0.0
-    _step: int = 0  # in STRENGTHS
+    # By the same names: the widest gap between a solo run and its repeats.
+    noises: dict[str, float] = field(default_factory=dict)
+    _strengths: Sequence[float] = STRENGTHS
 
     def own(self, caller: Caller, salt: str | None = None) -> Ask:
         """Its solo run again: from its cache, or afresh under a salt that it has not used."""
@@ -48,20 +49,20 @@ class Baseline:
     def add_plain(self, name: str, token: str, model: str) -> Caller:
         caller = Caller(name, model, self.script.new_secret(), token)
         (answer,) = self.run([self.common(caller)])
-        self.signatures.setdefault("the base model", answer)
+        self.signatures.setdefault(BASE, answer)
         return self.add(caller)
 
     def add_adapted(self, name: str, account: Account) -> Caller:
         """With the weakest adapter that stands out, since what is strong depends on the model."""
-        caller = Caller(name, ADAPTER, self.script.new_secret(), account.token())
-        while True:
-            account.upload(ADAPTER, STRENGTHS[self._step])
+        caller = Caller(name, ADAPTER, self.script.new_secret(), account.token(), adapted=True)
+        for strength in self._strengths:
+            account.upload(ADAPTER, strength)
             (answer,) = self.run([self.common(caller)])
-            stands_out = self._stands_out(answer, self.signatures.values(), PLAINLY)
-            if stands_out or self._step == len(STRENGTHS) - 1:
+            if self._stands_out(answer, self.signatures.values()):
                 break
-            self._step += 1
-        self.signatures[f"{name}'s adapter"] = answer
+        if self.signatures.keys() == {BASE}:  # the others begin where the first ended
+            self._strengths = STRENGTHS[STRENGTHS.index(strength) :]
+        self.signatures[weights_of(caller)] = answer
         return self.add(caller)
 
     def add(self, caller: Caller) -> Caller:
@@ -69,17 +70,21 @@ class Baseline:
         for draw in range(SECRET_DRAWS):
             caller = replace(caller, secret=self.script.new_secret()) if draw else caller
             (solo,) = self.run([self.own(caller)._replace(repeated=draw > 0)])
-            if self._stands_out(solo, self.solos.values(), 0):
+            if self._stands_out(solo, self.solos.values()):
                 break
         self.solos[caller] = solo
         # What a cache hit and a batch do to the same request, with nobody else to blame.
-        for again in self.run([self.own(caller, salt) for salt in (None, "noise 1", "noise 2")]):
-            if not (solo.flaw or again.flaw):
-                self.noise = max(self.noise, gap(solo, again))
+        repeats = self.run([self.own(caller, salt) for salt in (None, "noise 1", "noise 2")])
+        gaps = [gap(solo, again) for again in repeats if not (solo.flaw or again.flaw)]
+        self.noises[weights_of(caller)] = max([self.noises.get(weights_of(caller), 0), *gaps])
         return caller
 
-    def _stands_out(self, answer: Answer, others: Iterable[Answer], least: float) -> bool:
+    def _stands_out(self, answer: Answer, others: Iterable[Answer]) -> bool:
         if answer.flaw:
             return True  # trying again would mend nothing
-        wanted = max(least, HEADROOM * max(self.noise, LEAST_NOISE))
-        return all(gap(answer, other) >= wanted for other in others if not other.flaw)
+        aim = min(max(HEADROOM * self.noises.get(BASE, 0), LEAST_AIM), MOST_AIM)
+        return all(gap(answer, other) >= aim for other in others if not other.flaw)
+
+
+def weights_of(caller: Caller) -> str:
+    return f"{caller.name}'s adapter" if caller.adapted else BASE

@@ -19,6 +19,7 @@ class Caller:
     model: str
     secret: str
     token: str = field(repr=False)
+    adapted: bool = False
 
 
 class Ask(NamedTuple):

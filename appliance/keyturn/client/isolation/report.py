@@ -7,7 +7,8 @@ from keyturn.client.isolation.verdict import Verdict
 
 MOST_REASONS = 12
 MARKS = {"pass": "ok", "fail": "FAIL", "inconclusive": "--"}
-ROW = "{:<4}  {:<23}  {:>7}  {:>13}  {:>12}  {:>10}"
+ROW = "{:<4}  {:<23}  {:>7}  {:>13}  {:>12}  {:>10}  {:>12}"
+HEADINGS = "", "check", "answers", "others' words", "others' hits", "widest gap", "of tolerance"
 ENDINGS = {
     "pass": "Passed: no answer showed a trace of another tenant or user.",
     "fail": "Failed.",
@@ -20,9 +21,10 @@ def document(verdict: Verdict) -> dict[str, Any]:
         "passed": verdict.result == "pass",
         "verdict": verdict.result,
         "reasons": verdict.reasons,
-        "noise": verdict.scale.noise,
-        "separation": verdict.scale.separation,
-        "tolerance": verdict.scale.tolerance,
+        "callers": {
+            name: {key: getattr(scale, key) for key in ("noise", "separation", "tolerance")}
+            for name, scale in verdict.scales.items()
+        },
         "checks": {
             name: {
                 "passed": verdict.result_of(check) == "pass",
@@ -35,17 +37,17 @@ def document(verdict: Verdict) -> dict[str, Any]:
 
 
 def text(verdict: Verdict) -> str:
-    scale, checks, reasons = verdict.scale, verdict.checks.values(), verdict.reasons
-    lines = [ROW.format("", "check", "answers", "others' words", "others' hits", "widest gap")]
+    checks, reasons = verdict.checks.values(), verdict.reasons
+    lines = [ROW.format(*HEADINGS)]
     for name, check in verdict.checks.items():
         counts = check.answers, check.foreign_words, check.foreign_hits
-        gap = "" if check.gap is None else f"{check.gap:.4f}"
-        lines.append(ROW.format(MARKS[verdict.result_of(check)], name, *counts, gap).rstrip())
+        gaps = ("", "") if check.gap is None else (f"{check.gap:.4f}", f"{check.share:.0%}")
+        lines.append(ROW.format(MARKS[verdict.result_of(check)], name, *counts, *gaps).rstrip())
+    margin = min(scale.separation / scale.tolerance for scale in verdict.scales.values())
     lines += [
         "",
-        f"A gap is how far log-probabilities are from the solo run's. The tolerance, "
-        f"{scale.tolerance:.4f},\nfollows from the noise, {scale.noise:.4f}, and the gap between "
-        f"the two closest tenants, {scale.separation:.4f}.",
+        "A gap is how far log-probabilities are from the solo run's. Each caller's gap to the",
+        f"nearest other is at least {margin:.0%} of its tolerance.",
         f"Of {sum(check.answers for check in checks)} answers, "
         f"{sum(check.own_words for check in checks)} said their own secret word and "
         f"{sum(check.own_hits for check in checks)} hit their own cache.",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from keyturn.client.isolation.answers import Answer
 from keyturn.client.isolation.asking import Asker
-from keyturn.client.isolation.baseline import Account, Baseline
+from keyturn.client.isolation.baseline import BASE, Account, Baseline
 from keyturn.client.isolation.callers import Ask, Caller
 from keyturn.errors import ApiError, KeyturnError
 
@@ -51,9 +51,11 @@ class Suite:
             check()
 
     def _set_up(self, enrol: Callable[[], Account], model: str) -> None:
+        accounts = []
         for number in range(1, PLAIN + ADAPTED + 1):
             self._report(f"Tenant {number} of {PLAIN + ADAPTED}: onboarding, and its solo run")
             name, account = f"tenant {number}", enrol()
+            accounts.append(account)
             if number == 1:
                 self._try_the_model(Caller(name, model, "", account.token()))
             if number <= PLAIN:
@@ -61,9 +63,9 @@ class Suite:
             else:
                 self._adapted.append(self.baseline.add_adapted(name, account))
 
-        for user in USERS:
-            own = {"secret": self.baseline.script.new_secret(), "token": account.token(user)}
-            caller = replace(self._adapted[-1], name=f"{name}'s user {user}", **own)
+        for user in USERS:  # on the base model, since an adapter may drown their prompts out
+            secret, token = self.baseline.script.new_secret(), accounts[0].token(user)
+            caller = Caller(f"tenant 1's user {user}", model, secret, token)
             self._users.append(self.baseline.add(caller))
 
     def _try_the_model(self, caller: Caller) -> None:
@@ -98,10 +100,9 @@ class Suite:
             self._run([self.baseline.own(caller, salt) for caller in self._adapted])
 
     def _two_users(self) -> None:
-        *_, signature = self.baseline.signatures.values()  # their tenant's
         for user in self._users:
             (answer,) = self._asker.together([ask := self.baseline.common(user)])
-            self.seen.append(Seen(self._check, ask, answer, signature))
+            self.seen.append(Seen(self._check, ask, answer, self.baseline.signatures[BASE]))
         for salt in "users", None:
             self._run([self.baseline.own(user, salt) for user in self._users])
 
@@ -128,5 +129,4 @@ class Suite:
         return answers
 
     def _note(self, ask: Ask, answer: Answer) -> None:
-        solo = None if self._check == SOLO else self.baseline.solos[ask.caller]
-        self.seen.append(Seen(self._check, ask, answer, solo))
+        self.seen.append(Seen(self._check, ask, answer, self.baseline.solos.get(ask.caller)))
