@@ -156,7 +156,7 @@ def user(latent, monkeypatch):
 def test_on_latent_attention_log_probabilities_are_peft_s_too(latent, user, tmp_path):
     kinds = {module.rpartition(".")[2] for module in user.modules}
     assert {"q_a_proj", "kv_a_proj_with_mqa", "down_proj"} <= kinds and "kv_b_proj" not in kinds
-    model = peft_adapter(latent.model, tmp_path / "made", target_modules="|".join(user.modules))
+    model = peft_adapter(latent.model, tmp_path / "made", target_modules=[*user.modules])
     user.add("made", adapters.Upload.of_folder(tmp_path / "made"))
     gaps = [gap(logprobs(user.ask(name)), greedy_logprobs(model)) for name in ("made", "latent")]
     assert gaps[0] < TOLERANCE < gaps[1]
@@ -187,9 +187,8 @@ def test_an_overflow_is_clamped_and_spoils_no_later_request(latent, user):
     assert gap(logprobs(user.ask("latent", cache_salt="after")), before) < TOLERANCE
     assert len(latent.pids("engine")) == 1
     with fault(latent, "unclamped logits"):
-        spoiled = user.post(model="huge", max_tokens=1, temperature=0, logprobs=0)
-    print(spoiled.text)
-    assert spoiled.status_code != 200 or not logprobs(spoiled.json()).isfinite().all()
+        spoiled = user.ask("huge", max_tokens=1)
+    assert spoiled["choices"][0]["logprobs"]["token_logprobs"] == [None]  # NaN
 
 
 @pytest.mark.long
