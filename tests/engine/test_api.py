@@ -1,8 +1,10 @@
 """OpenAI's API over the real engine. The model is random, so only a grammar gives it manners."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
+from unittest import mock
 
 import openai
 import pytest
@@ -10,6 +12,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel, Field
 
+from keyturn.errors import ApiError
 from keyturn.gateway.schemas import Chat
 from tests.support.schemas import ENDLESS, HOSTILE
 
@@ -219,3 +222,31 @@ def test_too_long_a_prompt_has_openais_code(chat):
     with pytest.raises(openai.BadRequestError) as refusal:
         chat([{"role": "user", "content": "x" * 5000}])
     assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("is_healthy", [False, True])
+def test_the_exception_that_ended_the_engine_is_not_quoted(stream, is_healthy):
+    """The healthy engine is the control: its ValueError is about the request itself."""
+    from vllm.entrypoints.serve import create_error_response
+
+    from keyturn.engine.chat import serving
+
+    async def events():
+        yield f"data: {create_error_response(ValueError('heron')).model_dump_json()}\n\n"
+
+    async def handler(*_):
+        if stream:
+            return events()
+        raise ValueError("heron")
+
+    async def ask():
+        request = mock.Mock()
+        request.app.state.is_healthy.return_value = is_healthy
+        request.app.state.openai_serving_completion.create_completion = handler
+        response = await serving.complete(serving.Asked(model="tiny", prompt="a"), request)
+        await anext(response.body_iterator)
+
+    with pytest.raises(ApiError) as error:
+        asyncio.run(ask())
+    assert ("heron" in str(error.value)) == (error.value.status == 400) == is_healthy

@@ -31,7 +31,8 @@ def test_schemathesis_finds_no_fault(served, monkeypatch, tmp_path):
             "metrics": usage.metrics_token(3600),
         }
     (tmp_path / "schemathesis.toml").write_text(
-        "".join(f'[auth.openapi.{name}]\nbearer = "{text}"\n' for name, text in tokens.items())
+        "[checks.negative_data_rejection]\nexpected-statuses = [400, 401, 404, 413]\n"
+        + "".join(f'[auth.openapi.{name}]\nbearer = "{text}"\n' for name, text in tokens.items())
     )
     done = subprocess.run(
         [

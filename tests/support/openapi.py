@@ -31,6 +31,13 @@ class Plain(GenerateJsonSchema):
         default = super().get_default_value(schema)
         return NoDefault if default is None else default
 
+    def tuple_schema(self, schema):
+        """Each holds one type, and schemathesis cannot read `prefixItems` in an answer."""
+        found = super().tuple_schema(schema)
+        if "prefixItems" in found:
+            found["items"] = found.pop("prefixItems")[0]
+        return found
+
     def bytes_schema(self, schema):
         """pydantic would give the length of the bytes as that of their text."""
         size = schema.get("max_length")

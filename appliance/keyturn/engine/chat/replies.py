@@ -1,18 +1,13 @@
 """vLLM's answers in OpenAI's shape. A field that is not named here never reaches a client."""
 
-import re
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 
 from pydantic_core import from_json, to_json
 
 from keyturn.engine.chat.reading import Calling, CallReader
 from keyturn.engine.chat.template import Json
-from keyturn.engine.grammars.spec import REFUSAL
-from keyturn.errors import ApiError
-
-_PARAM = re.compile(re.escape(REFUSAL) + r"((?:tools|response_format)\.\S+):")
 
 
 class Reply:
@@ -31,15 +26,15 @@ class Reply:
             answer["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
         return to_json(answer, inf_nan_mode="null")
 
-    async def events(self, vllms: AsyncGenerator[str, None]) -> AsyncIterator[bytes]:
+    async def events(
+        self, vllms: AsyncGenerator[str, None], failure: Callable[[Json], Exception]
+    ) -> AsyncIterator[bytes]:
         async with aclosing(vllms):
             async for event in vllms:
                 if event.startswith("data: [DONE]"):
                     yield event.encode()
                 elif "error" in (chunk := from_json(event[6:], cache_strings=False)):
-                    if known := known_refusal(chunk["error"]["message"], chunk["error"]["code"]):
-                        raise known
-                    yield event.encode()
+                    raise failure(chunk["error"])
                 else:
                     yield b"data: %s\n\n" % self.shaped(chunk)
 
@@ -65,13 +60,3 @@ class Reply:
         if calls:
             message["tool_calls"] = calls
         return choice | {"message" if is_whole else "delta": message}
-
-
-def known_refusal(message: str, status: int | str) -> ApiError | None:
-    """Those of vLLM's refusals that programs tell apart by their code."""
-    if status == 400 and message.startswith(REFUSAL):
-        named = _PARAM.match(message)
-        return ApiError(400, "invalid_schema", message, named and named[1])
-    if status == 400 and "maximum context length" in message:
-        return ApiError(400, "context_length_exceeded", message)
-    return None

@@ -1,12 +1,13 @@
 """The two generating routes, over vLLM's handlers."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.datastructures import State
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -15,10 +16,14 @@ from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
 from keyturn.engine.chat.asking import translate
-from keyturn.engine.chat.replies import Reply, known_refusal
+from keyturn.engine.chat.replies import Reply
 from keyturn.engine.chat.template import Json, Template
+from keyturn.engine.grammars.spec import REFUSAL
 from keyturn.engine.sharing.items import Chat
-from keyturn.errors import ApiError, explain
+from keyturn.errors import ApiError, engine_unavailable, explain
+from keyturn.runtime import passed_on
+
+_PARAM = re.compile(re.escape(REFUSAL) + r"((?:tools|response_format)\.\S+):")
 
 
 class Asked(BaseModel):
@@ -62,6 +67,7 @@ async def _render(state: State, asked: Chat) -> Sequence[int]:
 async def _respond(
     handler: Any, schema: type[BaseModel], fields: Json, request: Request, reply: Reply
 ) -> Response:
+    failure = partial(_failure, request.app.state)
     try:
         result = await handler(schema.model_validate(fields), request)
     except ValidationError as error:
@@ -69,13 +75,26 @@ async def _respond(
     except ApiError:
         raise
     except Exception as error:
-        failure = create_error_response(error).error
-        raise known_refusal(failure.message, failure.code) or error from None
+        if (result := create_error_response(error)).error.code >= 500:
+            raise  # to be logged
     if isinstance(result, ErrorResponse):
-        return JSONResponse(result.model_dump(), result.error.code)
+        raise failure(result.error.model_dump())
     if isinstance(result, BaseModel):
         return Response(reply.shaped(result.model_dump()), media_type="application/json")
-    return StreamingResponse(reply.events(result), media_type="text/event-stream")
+    return StreamingResponse(reply.events(result, failure), media_type="text/event-stream")
+
+
+def _failure(state: State, error: Json) -> ApiError:
+    message = error["message"]
+    # When vLLM fails, every request gets the one exception, and a ValueError passes for a 400.
+    if not state.is_healthy():
+        return engine_unavailable()
+    if error["code"] == 400 and message.startswith(REFUSAL):
+        named = _PARAM.match(message)
+        return ApiError(400, "invalid_schema", message, named and named[1])
+    if error["code"] == 400 and "maximum context length" in message:
+        return ApiError(400, "context_length_exceeded", message, error["param"])
+    return passed_on(error, 503)
 
 
 GENERATORS = {"/v1/chat/completions": (Asked, chat), "/v1/completions": (Asked, complete)}
