@@ -1214,11 +1214,9 @@ components:
         model: {type: string}
         modules:
           additionalProperties:
+            items: {type: integer}
             maxItems: 2
             minItems: 2
-            prefixItems:
-            - {type: integer}
-            - {type: integer}
             type: array
           type: object
       required: [model, modules, max_rank, max_bytes, max_adapters]
