@@ -251,7 +251,7 @@ class Scene:
         return restore_from(self.unpacked, self.live.path, self.adapters)
 
     def is_empty(self):
-        return not self.live.labels() and not [*self.adapters.glob("*/*")]
+        return not [*self.live.db.execute("SELECT 1 FROM accounts")] and not [*self.adapters.glob("*/*")]
 
 
 @pytest.fixture
@@ -280,6 +280,23 @@ def test_a_hostile_state_changes_nothing(scene, script, cause):
     with pytest.raises(ApiError, match=cause):
         scene.restore()
     assert scene.is_empty()
+
+
+def test_usage_merges_to_the_larger_count_of_each_row(scene):
+    """The two copies number their meters differently."""
+    scene.edit("""
+        INSERT INTO meters VALUES (1, 'a', '', NULL), (2, 'b', '', NULL);
+        INSERT INTO usage VALUES (1, 1, 1, 1, 1, 1, 1), (1, 2, 1, 1, 1, 1, 9), (1, 1, 2, 1, 1, 1, 1),
+            (2, 1, 1, 1, 1, 1, 1);
+    """)
+    scene.live.db.executescript("""
+        INSERT INTO meters VALUES (2, 'a', '', NULL);
+        INSERT INTO usage VALUES (2, 1, 1, 5, 5, 5, 5), (2, 2, 1, 1, 1, 1, 2);
+    """)
+    scene.restore()
+    rows = "SELECT account, hour, run, completion_tokens FROM usage JOIN meters ON id = meter"
+    expected = {("a", 1, 1, 5), ("a", 2, 1, 9), ("a", 1, 2, 1), ("b", 1, 1, 1)}
+    assert set(scene.live.db.execute(rows)) == expected
 
 
 def test_a_failure_at_the_last_step_changes_nothing(scene, monkeypatch):

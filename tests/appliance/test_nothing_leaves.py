@@ -289,13 +289,14 @@ def test_a_server_that_drips_cannot_hold_a_client(case):
         verification.verify_live(case.server.url, None)
 
 
-def test_a_long_lived_client_follows_a_restart_but_not_to_another_model(case):
+@pytest.mark.parametrize("change", ["other image", "other model"])
+def test_a_long_lived_client_follows_a_restart_but_not_to_another_appliance(case, change):
     with keyturn.http_client(case.server.url, policy=case.policy) as http:
         for _ in range(2):
             assert http.get("/v1/models").status_code == 200
             case.server.tls = TlsIdentity()
-        ATTACKS["other model"](case)
-        with pytest.raises(AttestationRefused, match="model"):
+        reason, _ = ATTACKS[change](case)
+        with pytest.raises(AttestationRefused, match=reason):
             http.get("/v1/models")
     assert len(case.server.received) == 2
 

@@ -30,6 +30,22 @@ def test_a_restart_needs_a_release_and_a_new_gateway_does_not(make_appliance):
         assert appliance.outcome(token) == "ok"
 
 
+def test_a_token_in_use_is_refused_from_its_revocation_on(make_appliance):
+    def outcomes(token):
+        with ThreadPoolExecutor(20) as pool:
+            return set(pool.map(appliance.outcome, [token] * 20))
+
+    appliance = make_appliance().start()
+    token, other = appliance.onboard("acme"), appliance.tenants.token("acme")
+    assert outcomes(token) == {"ok"}
+    appliance.tenants.run("tenant", "revoke", "acme", token)
+    assert outcomes(token) == {"invalid_api_key"}
+    appliance.restart()
+    assert (outcomes(token), outcomes(other)) == ({"invalid_api_key"}, {"key_not_released"})
+    appliance.tenants.run("tenant", "release", "acme")
+    assert (outcomes(token), outcomes(other)) == ({"invalid_api_key"}, {"ok"})
+
+
 @pytest.mark.parametrize(
     ("patches", "outcome"), [((), "key_not_released"), (["lasting_release_key"], "ok")]
 )

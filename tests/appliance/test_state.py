@@ -189,7 +189,8 @@ class Accounts(RuleBasedStateMachine):
 
     @invariant()
     def nobody_is_forgotten(self):
-        assert self.state.labels() == {id: (a.name, a.plan) for id, a in self.accounts.items()}
+        rows = set(self.state.db.execute("SELECT id, name, plan FROM accounts"))
+        assert rows == {(id, each.name, each.plan) for id, each in self.accounts.items()}
         assert self.state.tenant_count == len(self.live())
         leaving = {key for (key,) in self.state.db.execute("SELECT id FROM tenants WHERE leaving")}
         assert leaving == {key for key in self.leaving if key and not self.holder(key)}

@@ -46,7 +46,7 @@ def test_the_second_state_opens(tmp_path):
         ("saved-late", "suspended", "default"),
         ("saved-robbed", "reinvited", "default"),
     ]
-    assert ("saved-gone", "default") in state.labels().values()
+    assert [*state.db.execute("SELECT name FROM accounts WHERE removed")] == [("saved-gone",)]
     assert state.plan("archived") == read_toml(V4 / "plans.toml", PlanBook).root["archived"]
 
 

@@ -48,7 +48,7 @@ def tenants(url: Url, policy: Policy, as_json: Json = False) -> None:
 
 
 def suspend(names: Names, url: Url, policy: Policy, as_json: Json = False) -> None:
-    """Refuse these tenants' requests at once, and end their streams."""
+    """Refuse these tenants' requests, and end their streams."""
     with connected(url, policy) as console:
         answer = console.suspend(names)
     show(answer.model_dump(), as_json, f"Suspended: {', '.join(names)}")
@@ -107,7 +107,7 @@ def remove(names: Names, url: Url, policy: Policy, as_json: Json = False) -> Non
 
 
 def reinvite(name: Name, url: Url, policy: Policy, ttl: Ttl = "7d", as_json: Json = False) -> None:
-    """Block a lost or stolen key for good, and print an invite for its successor."""
+    """Block a lost or stolen key for good. Prints an invite for its successor."""
     lifetime = seconds(ttl)
     with connected(url, policy) as console:
         code, answer = console.reinvite(name, lifetime)

@@ -19,7 +19,7 @@ def backup(
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite FILE.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Save tenants, plans, usage and encrypted adapters in one file, while serving."""
+    """Save tenants, plans, usage and encrypted adapters. The appliance keeps serving."""
     from keyturn.client import backups
 
     if file.exists() and not (replace and file.is_file()):

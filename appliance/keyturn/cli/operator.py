@@ -43,7 +43,7 @@ def invite(
     ttl: Ttl = "7d",
     as_json: Json = False,
 ) -> None:
-    """Print a single-use invite code, or CSV with one for each of several. Works offline."""
+    """Print single-use invites. Works offline. One NAME gives a code, and several CSV."""
     from keyturn.client import guest_list, operator
 
     guests = [(name, plan) for name in names or []]

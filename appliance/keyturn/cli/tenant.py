@@ -143,7 +143,7 @@ def revoke(
     policy: OtherPolicy = None,
     as_json: Json = False,
 ) -> None:
-    """Revoke one token, a user's tokens, all tokens or all credentials, at once."""
+    """Revoke at once. Takes one token, a user's tokens, all tokens or all credentials."""
     from keyturn.client import tokens
 
     if (token is not None) + (user is not None) + everything + credentials != 1:
@@ -173,7 +173,7 @@ def export(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Print a credential with which agents, proxies and clients release. Works offline."""
+    """Print a release-only credential. Works offline. Agents, proxies and clients take it."""
     from keyturn.client.credential import Credential
     from keyturn.client.keyfile import KeyStore
 
@@ -240,7 +240,7 @@ def agent(
     policy: OtherPolicy = None,
     keep_evidence: KeepEvidence = None,
 ) -> None:
-    """Stay running, and release again after each restart, with key files or credentials."""
+    """Stay running, and release again after each restart. Takes key files or credentials."""
     from keyturn import logs
     from keyturn.client import agent
 

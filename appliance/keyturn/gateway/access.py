@@ -1,6 +1,7 @@
 """Whether a token opens anything, judged by the record that the engine holds."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -25,6 +26,11 @@ def _unverified_issuer(text: str) -> str:
 
 def _refusal(message: str) -> ApiError:
     return ApiError(401, "invalid_api_key", message)
+
+
+def _check_revocations(revocations: Revocations, token: Token) -> None:
+    if revocations.revokes(token):
+        raise _refusal("The token has been revoked.")
 
 
 @lru_cache(4096)
@@ -68,7 +74,7 @@ class Access:
         """The headers that name the token's tenant and user to the engine."""
         if token.exp <= self._clock():
             raise _refusal("The token has expired.")
-        known = self._known.get(token.iss) or self.refresh(token.iss)
+        known = self._known.get(token.iss) or self._first_heard(token)
         if token.exp <= known.signed_time:  # the host owns the clock, and may have turned it back
             raise _refusal("The token has expired.")
         try:
@@ -92,10 +98,20 @@ class Access:
 
     def recheck(self, token: Token) -> None:
         """Cheap enough for each event of a stream."""
-        if (known := self._known.get(token.iss)) and known.revocations.revokes(token):
-            raise _refusal("The token has been revoked.")
+        if known := self._known.get(token.iss):
+            _check_revocations(known.revocations, token)
         if self.account(token).suspended:
             raise ApiError(403, "tenant_suspended", "The operator has suspended this tenant.")
+
+    def _first_heard(self, token: Token) -> _Known:
+        try:
+            return self.refresh(token.iss)
+        except ApiError:
+            # Until the engine has a record, the disk's may refuse a token. It admits none.
+            with suppress(BadSignature):
+                stored = Record.unverified(self._state.record(token.iss))
+                _check_revocations(stored.revocations, token)
+            raise
 
     def refresh(self, tenant: str) -> _Known:
         return self.learn(tenant, self._ask_engine(tenant))

@@ -64,11 +64,6 @@ class State:
         """Invites are signed offline, so they can name a plan that nobody has defined."""
         return self.plans.get(name.lower()) or self.plans[DEFAULT]
 
-    def labels(self) -> dict[str, tuple[str, str]]:
-        """The name and plan of each account, by id. Removed ones are among them."""
-        rows = self.db.execute("SELECT id, name, plan FROM accounts")
-        return {account: (name, plan) for account, name, plan in rows}
-
     def record(self, tenant: str) -> str:
         """The newest seen. It can hold a release back, but never admits a token."""
         query = "SELECT record FROM tenants WHERE id = ?"

@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
@@ -23,6 +24,23 @@ class AccountRow(NamedTuple):
     suspended: bool
     removed: bool
     changed: Annotated[int, Field(ge=0, le=1 << 53)]
+
+
+def drop_known_usage(backup: sqlite3.Connection, state: Path) -> None:
+    """Usage is most of a backup. This takes no lock, and the merge then holds its own briefly."""
+    covers = " AND ".join(f"held.{name} >= saved.{name}" for name in usage.COUNTS)
+    backup.execute("PRAGMA journal_mode = OFF")  # it is a scratch copy
+    backup.execute("ATTACH ? AS live", (str(state),))
+    with backup:
+        backup.execute(f"""
+            DELETE FROM usage AS saved WHERE EXISTS (
+                SELECT 1 FROM meters AS theirs JOIN live.meters AS ours USING (account, user)
+                JOIN live.usage AS held ON held.meter = ours.id
+                WHERE theirs.id = saved.meter AND held.hour = saved.hour AND held.run = saved.run
+                AND {covers}
+            )
+        """)
+    backup.execute("DETACH live")
 
 
 def merge(db: sqlite3.Connection, backup: sqlite3.Connection) -> tuple[list[str], list[str]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from keyturn.files import private_folder, sync
 from keyturn.gateway.backups.checking import check
-from keyturn.gateway.backups.merging import LIVE, merge
+from keyturn.gateway.backups.merging import LIVE, drop_known_usage, merge
 from keyturn.protocol.backup import STATE, Restored
 from keyturn.protocol.holdings import NONE, WAITING
 from keyturn.protocol.record import Record
@@ -24,6 +24,7 @@ def restore_from(unpacked: Path, state: Path, adapters: Path) -> Restored:
         ExitStack() as undo,
     ):
         check(backup)
+        drop_known_usage(backup, state)
         lacking = [file for file in unpacked.glob("adapters/*/*") if _is_lacking(file, adapters)]
         for file in lacking:
             sync(file)
