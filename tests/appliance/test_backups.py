@@ -251,7 +251,9 @@ class Scene:
         return restore_from(self.unpacked, self.live.path, self.adapters)
 
     def is_empty(self):
-        return not [*self.live.db.execute("SELECT 1 FROM accounts")] and not [*self.adapters.glob("*/*")]
+        return not [*self.live.db.execute("SELECT 1 FROM accounts")] and not [
+            *self.adapters.glob("*/*")
+        ]
 
 
 @pytest.fixture
@@ -286,8 +288,8 @@ def test_usage_merges_to_the_larger_count_of_each_row(scene):
     """The two copies number their meters differently."""
     scene.edit("""
         INSERT INTO meters VALUES (1, 'a', '', NULL), (2, 'b', '', NULL);
-        INSERT INTO usage VALUES (1, 1, 1, 1, 1, 1, 1), (1, 2, 1, 1, 1, 1, 9), (1, 1, 2, 1, 1, 1, 1),
-            (2, 1, 1, 1, 1, 1, 1);
+        INSERT INTO usage VALUES (1, 1, 1, 1, 1, 1, 1), (1, 2, 1, 1, 1, 1, 9),
+            (1, 1, 2, 1, 1, 1, 1), (2, 1, 1, 1, 1, 1, 1);
     """)
     scene.live.db.executescript("""
         INSERT INTO meters VALUES (2, 'a', '', NULL);

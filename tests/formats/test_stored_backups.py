@@ -53,5 +53,6 @@ def test_the_second_state_opens(tmp_path):
 def test_the_first_state_becomes_one_that_a_restore_takes(tmp_path):
     with closing(sqlite3.connect(tmp_path / "appliance.db")) as database:
         database.executescript((V1 / "state.sql").read_text())
-    assert standings(state := State(tmp_path)) == [("acme", "active", "default")]
+    state = State(tmp_path)
+    assert standings(state) == [("acme", "active", "default")]
     check(state.db)
