@@ -68,9 +68,11 @@ def test_made_up_and_mistyped_tokens_get_the_same_plain_refusal(appliance, token
     stranger = Token.issue(bytes(32), None, 60, int(time.time() * 1000)).sign(bytes(32))
     others = ["sk-made-up", "a.b.c", stranger, key_file(appliance, "regular").record]
     replies = [appliance.post(bad) for bad in [*others, *(token[:-1] + end for end in endings)]]
-    assert {reply.status_code for reply in replies} == {401}
-    assert {reply.json()["error"]["message"] for reply in replies} == {"The token is not valid."}
-    assert not appliance.files_holding(token[:-1].encode())
+    for bad in others[0], token[:-1] + min(endings):
+        replies.append(appliance.http.get("/v1/models", headers={"authorization": f"Bearer {bad}"}))
+    assert {(reply.status_code, reply.text) for reply in replies} == {(401, replies[0].text)}
+    assert replies[0].json()["error"]["message"] == "The token is not valid."
+    assert not any(appliance.files_holding(text.encode()) for text in (others[0], token[:-1]))
 
 
 def test_each_tenant_and_user_has_a_partition_that_callers_cannot_choose(appliance, token):
@@ -104,6 +106,23 @@ def test_revoking_by_id_user_and_all(appliance):
     assert tenants.json("tenant", "revoke", "revoker", "--all")["revocations"] == 0
     assert working() == [False, False, False, False]
     assert appliance.outcome(tenants.token("revoker")) == "ok"
+
+
+def test_a_token_in_heavy_use_stops_at_once_and_stays_revoked_after_a_restart(make_appliance):
+    appliance = make_appliance().start()
+    revoked, good = appliance.onboard("acme"), appliance.tenants.token("acme")
+
+    def statuses_of_twenty(token):
+        with ThreadPoolExecutor(10) as connections:
+            return {reply.status_code for reply in connections.map(appliance.post, [token] * 20)}
+
+    assert statuses_of_twenty(revoked) == {200}
+    appliance.tenants.run("tenant", "revoke", "acme", revoked)
+    assert statuses_of_twenty(revoked) == {401}
+    appliance.restart()
+    assert statuses(appliance, revoked) == {401}
+    appliance.tenants.run("tenant", "release", "acme")
+    assert (statuses_of_twenty(revoked), statuses_of_twenty(good)) == ({401}, {200})
 
 
 def test_revoking_ends_a_running_stream(appliance):

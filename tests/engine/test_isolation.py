@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing, contextmanager
+from itertools import product
 
 import pytest
 
@@ -117,6 +118,17 @@ def test_the_suite_passes_under_the_noise_of_bfloat16(smollm2):
 @pytest.mark.parametrize("fault", ["adapters", "keys"])
 def test_control_that_noise_hides_no_fault(smollm2, fault):
     assert_it_fails(smollm2, fault, "--tokens", "2")
+
+
+@pytest.mark.long
+def test_text_that_the_tokenizer_drops_altogether_stops_nobody(smollm2, monkeypatch):
+    monkeypatch.setenv("KEYTURN_HOME", str(smollm2.home.path))
+    with Crowd(smollm2.url, smollm2.policy) as crowd:
+        sender, neighbour = crowd.join(2)
+        for prompt, stream in product(["\x04", ["tide", "\x04"]], [False, True]):
+            reply = smollm2.post(sender.token, prompt=prompt, stream=stream)
+            assert reply.status_code == 400 and "prompt" in reply.json()["error"]["message"]
+        assert smollm2.outcome(neighbour.token) == "ok"
 
 
 def test_an_interrupted_suite_leaves_nothing(real):
