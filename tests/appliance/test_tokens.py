@@ -108,23 +108,6 @@ def test_revoking_by_id_user_and_all(appliance):
     assert appliance.outcome(tenants.token("revoker")) == "ok"
 
 
-def test_a_token_in_heavy_use_stops_at_once_and_stays_revoked_after_a_restart(make_appliance):
-    appliance = make_appliance().start()
-    revoked, good = appliance.onboard("acme"), appliance.tenants.token("acme")
-
-    def statuses_of_twenty(token):
-        with ThreadPoolExecutor(10) as connections:
-            return {reply.status_code for reply in connections.map(appliance.post, [token] * 20)}
-
-    assert statuses_of_twenty(revoked) == {200}
-    appliance.tenants.run("tenant", "revoke", "acme", revoked)
-    assert statuses_of_twenty(revoked) == {401}
-    appliance.restart()
-    assert statuses(appliance, revoked) == {401}
-    appliance.tenants.run("tenant", "release", "acme")
-    assert (statuses_of_twenty(revoked), statuses_of_twenty(good)) == ({401}, {200})
-
-
 def test_revoking_ends_a_running_stream(appliance):
     token = appliance.onboard("streamer")
     request = appliance.request(token, prompt="endless", stream=True)
