@@ -171,7 +171,6 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
 def _lay_out_caches(runtime: Runtime, settings: Settings) -> None:
     catalogue = read_catalogue(settings.sharing.catalogue)
     runtime.catalogue_file.write_bytes(catalogue.model_dump_json().encode())
-    runtime.adapters.symlink_to(private_folder(home() / "adapters"))
     folder = settings.parking.folder or home() / "parked"
     try:
         runtime.parked.symlink_to(private_folder(folder))

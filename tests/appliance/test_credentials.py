@@ -16,9 +16,9 @@ from keyturn.client.credential import Credential
 from keyturn.client.credential_store import find_credentials
 from keyturn.client.keyfile import KeyFile
 from keyturn.client.line import Line
-from keyturn.client.tenant import Tenant, make_visit
+from keyturn.client.tenant import Tenant
 from keyturn.client.verification import read_once
-from keyturn.client.visitor import Holder
+from keyturn.client.visitor import Holder, make_visit
 from keyturn.errors import ApiError, KeyturnError
 from keyturn.protocol.signing import public_key
 from keyturn.protocol.visit import Receipt

@@ -13,8 +13,9 @@ from keyturn.client import operator, tokens
 from keyturn.client.keyfile import KeyStore
 from keyturn.client.levels import Choice, Terms
 from keyturn.client.line import Line
-from keyturn.client.tenant import Tenant, make_visit
+from keyturn.client.tenant import Tenant
 from keyturn.client.verification import read_once
+from keyturn.client.visitor import make_visit
 from keyturn.errors import ApiError
 from keyturn.protocol.order import Order, SignedOrder, gateway_id
 from keyturn.protocol.record import Record

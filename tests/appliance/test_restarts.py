@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from keyturn.client.tenant import make_visit
 from keyturn.client.verification import attest, read_once
+from keyturn.client.visitor import make_visit
 from tests.support.appliance import answers, eventually
 
 

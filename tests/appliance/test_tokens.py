@@ -10,8 +10,8 @@ import pytest
 
 from keyturn.client.keyfile import KeyFile
 from keyturn.client.operator import OperatorKey
-from keyturn.client.tenant import make_visit
 from keyturn.client.verification import attest, read_once
+from keyturn.client.visitor import make_visit
 from keyturn.errors import ApiError
 from keyturn.files import read_json
 from keyturn.gateway.access import Access

@@ -6,8 +6,8 @@ from itertools import permutations
 import pytest
 
 from keyturn.client.keyfile import KeyFile
-from keyturn.client.tenant import make_visit
 from keyturn.client.verification import Attested
+from keyturn.client.visitor import make_visit
 from keyturn.engine.keyring import Keyring
 from keyturn.engine.ticket import Ticket
 from keyturn.errors import ApiError

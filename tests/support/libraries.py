@@ -5,8 +5,8 @@ import asyncio
 import numpy as np
 
 from keyturn.client.keyfile import KeyFile
-from keyturn.client.tenant import make_visit
 from keyturn.client.verification import Attested
+from keyturn.client.visitor import make_visit
 from keyturn.engine.adapters.base import Base
 from keyturn.engine.adapters.library import Library
 from keyturn.engine.adapters.shelf import Shelf

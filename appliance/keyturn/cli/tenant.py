@@ -189,7 +189,7 @@ def rotate(
 ) -> None:
     """Replace the cache key. The cache starts empty; tokens stay valid."""
     from keyturn.client.keyfile import KeyFile
-    from keyturn.client.tenant import released
+    from keyturn.client.visitor import released
 
     tenant = tenant_named(name, url, policy)
     tenant.store.update(KeyFile.rotated)

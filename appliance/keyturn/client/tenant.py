@@ -10,9 +10,7 @@ from keyturn.client.keyfile import KeyFile, KeyStore
 from keyturn.client.levels import Choice, Terms
 from keyturn.client.line import Line
 from keyturn.client.verification import PolicySource, find_policy, reread
-from keyturn.client.visitor import Visitor
-from keyturn.client.visitor import make_visit as make_visit
-from keyturn.client.visitor import released as released
+from keyturn.client.visitor import Visitor, released
 from keyturn.errors import InputError, KeyturnError
 from keyturn.protocol.invite import Invite
 from keyturn.protocol.record import CLOCK_SKEW_SECONDS, Revocations

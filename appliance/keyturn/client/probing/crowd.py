@@ -16,9 +16,10 @@ import httpx2
 from keyturn.client import operator, tokens
 from keyturn.client.http import appliance_url
 from keyturn.client.keyfile import KeyFile, KeyStore
-from keyturn.client.tenant import Tenant, make_visit
+from keyturn.client.tenant import Tenant
 from keyturn.client.transport import TIMEOUT, Transport
 from keyturn.client.verification import read_once
+from keyturn.client.visitor import make_visit
 from keyturn.errors import ApiError, InputError, KeyturnError, Unreachable
 from keyturn.protocol.accounts import MAX_NAMES
 from keyturn.protocol.visit import Receipt
