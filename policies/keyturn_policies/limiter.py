@@ -8,7 +8,7 @@ here waits, so a caller on one thread needs no lock.
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from keyturn_policies.plans import Plan
 
@@ -26,8 +26,7 @@ class OverPlan(Exception):
     wait: float | None = None  # until it fits, in seconds. None: it never will.
 
 
-@dataclass(frozen=True, slots=True)
-class Size:
+class Size(NamedTuple):
     """A request, once it is tokenized."""
 
     prompt_tokens: int

@@ -40,6 +40,14 @@ def test_async_client_streams_many_at_once(appliance, token):
     assert asyncio.run(main()) == ["xxx"] * 50
 
 
+def test_prometheus_can_scrape_through_the_proxy(appliance, through_proxy):
+    token = appliance.home.run("operator", "metrics-token").stdout.strip()
+    url = str(through_proxy.base_url.join("/metrics"))
+    scraped = httpx2.get(url, headers={"authorization": f"Bearer {token}"})
+    assert scraped.headers["content-type"].startswith("text/plain; version=0.0.4")
+    assert "keyturn_engine_up 1.0" in scraped.text and httpx2.get(url).status_code == 401
+
+
 def test_proxy_passes_answers_streams_and_errors(through_proxy):
     create = through_proxy.chat.completions.create
     assert create(model="m", messages=HELLO).choices[0].message.content == "xxx"

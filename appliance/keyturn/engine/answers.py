@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import astuple
 from typing import Any
 
 from fastapi import Request, Response
@@ -90,7 +89,7 @@ class Answer:
         await self._send({"type": "http.response.body"})
 
     async def _ask_gateway(self, size: Size) -> int:
-        await self._frame(Kind.SIZE, SIZE_FIELDS.pack(*astuple(size)))
+        await self._frame(Kind.SIZE, SIZE_FIELDS.pack(*size))
         await self._granted.wait()
         return int(GRANT.unpack(self._grant)[0])
 
