@@ -1,8 +1,8 @@
 """Holding accounts to their plans.
 
-The requests admitted within any 60 seconds, and their tokens, stay within the plan. A request counts
-at the most that it could use until it ends, so those that run together cannot overshoot. Nothing
-here waits, so a caller on one thread needs no lock.
+The requests admitted within any 60 seconds, and their tokens, stay within the plan. A request
+counts at the most that it could use until it ends, so those that run together cannot overshoot.
+Nothing here waits, so a caller on one thread needs no lock.
 """
 
 from collections import Counter, deque
@@ -63,8 +63,8 @@ class _Window:
 def allowance(plan: Plan, size: Size, stated: bool) -> int:
     """The tokens that each choice may generate. `stated`: the caller chose `size.max_tokens`.
 
-    Otherwise a request gets one slot's share of the minute, so that all slots can be in use at once,
-    but on a small plan still enough for an answer. It never depends on what else is running.
+    Otherwise a request gets one slot's share of the minute, so that all slots can be in use at
+    once, but on a small plan still enough for an answer. It never depends on what else is running.
     """
     most, least = size.max_tokens, size.max_tokens if stated else 1
     if plan.context and size.longest_prompt + least > plan.context:

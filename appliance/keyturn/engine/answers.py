@@ -83,7 +83,7 @@ class Answer:
 
     async def _end(self, response: Response) -> None:
         if response.status_code != 200:
-            await self._frame(Kind.ERROR, b"%d %b" % (response.status_code, response.body))
+            await self._frame(Kind.ERROR, b"%d " % response.status_code + response.body)
         elif not isinstance(response, StreamingResponse):
             await self._frame(Kind.WHOLE, bytes(response.body))
         await self._send({"type": "http.response.body"})

@@ -10,11 +10,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from keyturn.errors import ApiError
 from keyturn.gateway import web
+from keyturn.gateway.accounts import Arguments
 from keyturn.gateway.aside import aside
 from keyturn.gateway.desk import Desk
 from keyturn.gateway.ledger import Ledger
 from keyturn.gateway.metering import Books
-from keyturn.gateway.orders import Arguments, Command
+from keyturn.gateway.orders import Command
 from keyturn.protocol import limits
 from keyturn.protocol.signing import BadSignature
 from keyturn.protocol.usage import HOUR, MetricsToken, UsagePage, UsageQuery, UsageRow

@@ -1,8 +1,8 @@
 """A generation, between the gateway and the engine.
 
-The engine answers in frames, each of which says how many tokens it has generated so far. Only it can
-count a prompt, so it sends the request's size first, and schedules nothing until the gateway has
-granted it. The grant is the end of the request's body, which the gateway holds back until then.
+The engine answers in frames, each of which says how many tokens it has generated so far. Only it
+can count a prompt, so it sends the request's size first, and schedules nothing until the gateway
+has granted it. The grant is the end of the request's body, which the gateway holds back until then.
 """
 
 import struct
