@@ -4,7 +4,7 @@ import http.client
 import json
 import shutil
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,7 +86,7 @@ class UnixConnection(http.client.HTTPConnection):
             raise engine_unavailable() from None
 
     def ask(
-        self, route: str, body: bytes | None, headers: Mapping[str, str]
+        self, route: str, body: bytes | Iterable[bytes] | None, headers: Mapping[str, str]
     ) -> http.client.HTTPResponse:
         """Send a request. Anything but success is raised as the error to pass on."""
         try:
@@ -100,7 +100,9 @@ class UnixConnection(http.client.HTTPConnection):
             raise engine_unavailable() from None
         raise passed_on(error, response.status)
 
-    def fetch(self, route: str, body: bytes | None, headers: Mapping[str, str]) -> bytes:
+    def fetch(
+        self, route: str, body: bytes | Iterable[bytes] | None, headers: Mapping[str, str]
+    ) -> bytes:
         response = self.ask(route, body, headers)
         try:
             return response.read()

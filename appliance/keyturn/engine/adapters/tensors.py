@@ -16,7 +16,7 @@ from keyturn.engine.adapters.base import Base, quoted, refusal
 from keyturn.engine.adapters.config import Config
 
 _NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-_STORED_AS = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _LARGEST = {"float32": 3.4e38, "bfloat16": 3.38e38, "float16": 65504.0}
 
 Size = Annotated[int, Field(ge=0, le=1 << 40, strict=True)]
@@ -43,7 +43,7 @@ class Factor:
 
     @property
     def size(self) -> int:
-        return prod(self.shape) * _STORED_AS[self.dtype].itemsize
+        return prod(self.shape) * np.dtype(_STORED_AS[self.dtype]).itemsize
 
     def values(self, data: bytes, engine_dtype: str) -> NDArray[np.float32]:
         """Scaled, so that the engine has only to multiply."""
@@ -51,7 +51,7 @@ class Factor:
         if self.dtype == "BF16":
             stored = (stored.astype(np.uint32) << 16).view(np.float32)
         with np.errstate(all="ignore"):
-            values = stored.astype(np.float32) * np.float32(self.scale)
+            values: NDArray[np.float32] = stored.astype(np.float32) * np.float32(self.scale)
             if np.abs(values).max() <= _LARGEST[engine_dtype]:
                 return values
             which = f"lora_{self.side} of {quoted(self.module)}"
