@@ -128,6 +128,7 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
         runtime.settings_file.write_text(read_text(config), encoding="utf-8")
         settings = runtime.settings()
         _lay_out_caches(runtime, settings.relative_to(config.parent.absolute()))
+        runtime.adapters.symlink_to(private_folder(home() / "adapters"))
         stack.callback(delete_parked, runtime.parked)
         with stop.interrupting():
             link_model(settings.model, config.parent, runtime.model, settings.revision)

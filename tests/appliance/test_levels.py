@@ -17,7 +17,7 @@ from keyturn.client.tenant import Tenant
 from keyturn.client.verification import read_once
 from keyturn.client.visitor import make_visit
 from keyturn.errors import ApiError
-from keyturn.protocol.order import Order, SignedOrder, gateway_id
+from keyturn.protocol.order import ORDER, Order, SignedOrder, gateway_id
 from keyturn.protocol.record import Record
 from keyturn.protocol.visit import Receipt
 from keyturn_attestation.claims import Sharing
@@ -245,7 +245,7 @@ def test_only_the_operators_order_for_this_gateway_is_obeyed(onboard, host, line
     assert outcome(order(arguments=stop, gateway=gateway_id(b"")).sign(key)) == "stale_statement"
     assert outcome(order(command="explode").sign(key)) == "invalid_request"
     assert outcome(order(arguments={"pooling": "no"}).sign(key)) == "invalid_request"
-    assert outcome(order(command="x" * 5000).sign(key)) == "request_too_large"
+    assert outcome(order(command="x" * ORDER.size).sign(key)) == "request_too_large"
     assert outcome(order().sign(key)) == {"pooling": True}  # control, and none of those stopped it
 
 
