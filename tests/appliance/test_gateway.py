@@ -45,7 +45,7 @@ def test_only_listed_fields_and_no_headers_reach_the_engine(appliance, token):
     engines_own = "cache_salt", "vllm_xargs", "request_id"
     assert seen["body"].keys() == {"model", "messages", "seed", *engines_own}
     assert seen["body"]["request_id"] != "1"
-    assert seen["body"]["messages"] == [{"role": "assistant", "content": "x"}]
+    assert seen["body"]["messages"] == [{"role": "assistant", "content": "x", "tool_calls": []}]
     assert not seen["headers"].keys() & {*headers, "authorization"}
 
 
