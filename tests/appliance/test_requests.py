@@ -129,7 +129,11 @@ def test_a_schema_passes_as_it_is_with_its_nulls():
 @pytest.mark.parametrize(
     ("ours", "sdks", "refused"),
     [
-        (Chat, SdkChat, {"audio", "function_call", "functions", "moderation", "web_search_options"}),
+        (
+            Chat,
+            SdkChat,
+            {"audio", "function_call", "functions", "moderation", "web_search_options"},
+        ),
         (Completion, SdkCompletion, set()),
     ],
 )

@@ -1,6 +1,5 @@
 """vLLM's answers in OpenAI's shape. A field that is not named here never reaches a client."""
 
-from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 
@@ -13,7 +12,7 @@ from keyturn.engine.chat.template import Json
 class Reply:
     def __init__(self, model: str, calling: Calling | None) -> None:
         self._model = model  # as the request named it, be that an alias or an adapter
-        self._readers = calling and defaultdict[int, CallReader](lambda: CallReader(calling))
+        self._calling, self._readers = calling, dict[int, CallReader]()
 
     def shaped(self, vllms: Json) -> bytes:
         """A whole answer, or one chunk."""
@@ -45,8 +44,9 @@ class Reply:
         is_whole = "message" in vllms
         said = vllms["message" if is_whole else "delta"]
         text, calls = said.get("content") or "", list[Json]()
-        if self._readers is not None:
-            reader = self._readers[choice["index"]]
+        if self._calling:
+            if not (reader := self._readers.get(vllms["index"])):
+                reader = self._readers[vllms["index"]] = CallReader(self._calling)
             text, calls = reader.read(text, is_last=bool(choice["finish_reason"]))
             choice["finish_reason"] = reader.finish_reason(choice["finish_reason"])
         if choice["logprobs"]:

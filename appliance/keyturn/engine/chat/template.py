@@ -17,7 +17,7 @@ Apply = Callable[[list[Json], list[Json] | None], str]  # the template, on messa
 _QUESTION = {"role": "user", "content": "?"}
 _TOOL = {"name": "heron", "description": "A bird.", "parameters": {"type": "object"}}
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "heron", "arguments": {"a": 1}}}
-_ROUND = [
+_ROUND: list[Json] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "egret", "tool_call_id": _CALL["id"]},
 ]

@@ -20,7 +20,7 @@ UNUSED = ("input_scale", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scal
 def expand_awq(packed: Tensor, zeros: Tensor, scales: Tensor) -> Tensor:
     """`packed` is [inputs, outputs / 8]. The others have a row for each group of inputs."""
     weights, zeros = ((x[..., None] >> AWQ_SHIFTS & 15).flatten(1) for x in (packed, zeros))
-    groups = weights.unflatten(0, (len(scales), -1))
+    groups = torch.unflatten(weights, 0, (len(scales), -1))
     return ((groups - zeros[:, None]) * scales[:, None].float()).flatten(0, 1).T
 
 
