@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from keyturn.engine.chat.asking import translate
-from keyturn.engine.chat.formats import FORMATS, MARKERS
+from keyturn.engine.chat.formats import FORMATS, HERMES, MARKERS
 from keyturn.engine.chat.reading import Calling, CallReader
+from keyturn.engine.chat.replies import Reply
 from keyturn.engine.chat.template import Template
 from keyturn.engine.grammars.matcher import Nursery
 from keyturn.engine.grammars.patience import Patience
@@ -69,6 +70,18 @@ def test_an_answer_reads_the_same_however_it_is_cut(parser, text, calls, size):
 def test_a_call_that_is_cut_short_does_not_finish_as_one(parser):
     cut = FORMATS[parser].write([("f", '{"a": "bc"}')]).partition("bc")[0]
     assert read(FORMATS[parser], [cut]) == ("", [("f", '{"a": "')], "stop")
+
+
+def test_each_choice_of_a_stream_is_read_apart():
+    reply, call = Reply("m", Calling(HERMES, True)), HERMES.write([("f", "{}")])
+
+    def delta(index, text):
+        choices = [{"index": index, "delta": {"content": text}}]
+        chunk = reply.shaped({"id": "1", "object": "chunk", "created": 0, "choices": choices})
+        return json.loads(chunk)["choices"][0]["delta"]
+
+    assert delta(0, call[:5]) == {} and delta(1, call[5:]) == {"content": call[5:]}
+    assert delta(0, call[5:])["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}
 
 
 def template_that_writes(form):
