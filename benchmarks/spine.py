@@ -80,7 +80,7 @@ def requests(appliance, token):
         return response.read()
 
     def latencies(size, rounds):
-        messages = [{"role": "system", "content": "tide " * (size // 5)}]
+        messages = [{"role": "system", "content": "tide." * (size // 5)}]
         ask = {"model": "m", "messages": [*messages, {"role": "user", "content": "quiet"}]}
         body, client = json.dumps(ask).encode(), appliance.openai(token)
         actions = {name: lambda c=way(): post(c, body) for name, way in ways.items()}  # noqa: B008
