@@ -251,3 +251,15 @@ def test_a_model_whose_windows_vllm_would_ignore_is_refused(smollm2, tmp_path):
     model = tiny_model(tmp_path, "Qwen3", **MIXED_WINDOWS)
     with pytest.raises(RuntimeError, match="the window in config"), running(model):
         pass
+
+
+@on("llama")
+def test_a_penalty_counts_each_requests_own_answer(engine):
+    prompts = [engine.prompt(CHUNK + 10), engine.prompt(5)]
+    options = {"max_tokens": 40, "logit_bias": {7: 100, 8: 100, 9: 100}, "frequency_penalty": 2}
+    for result in engine.generate(*(("a", prompt) for prompt in prompts), **options):
+        answer, start = result.outputs[0].token_ids, len(result.prompt_token_ids) - 1
+        logits = engine.plain(torch.tensor([[*result.prompt_token_ids, *answer]])).logits[0]
+        for place, token in enumerate(answer):
+            penalties = torch.tensor([2 * answer[:place].count(each) for each in (7, 8, 9)])
+            assert token == 7 + (logits[start + place, 7:10] - penalties).argmax()

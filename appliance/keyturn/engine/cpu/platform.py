@@ -27,10 +27,12 @@ class CpuPlatform(Platform):
     def register_triton_kernel_overrides(cls) -> None:
         from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
         from vllm.triton_utils.dispatcher import register_kernels
+        from vllm.v1.worker.gpu import model_runner
 
-        from keyturn.engine.cpu.sampling import OVERRIDES
+        from keyturn.engine.cpu import bookkeeping, sampling
 
-        register_kernels(OVERRIDES)
+        register_kernels(bookkeeping.OVERRIDES | sampling.OVERRIDES)
+        model_runner.BlockTables = bookkeeping.CpuBlockTables
         # The rest are interpreted, which would spend a third of its time on checks that it ignores.
         interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
 
