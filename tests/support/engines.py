@@ -33,7 +33,8 @@ def engine_environment():
 
 @contextmanager
 def running(model, mode="sealed", parking=local.NO_PARKING, sharing=local.NO_SHARING, **settings):
-    """An engine that holds the keys of tenants a, b and c."""
+    """An engine that holds the keys of tenants a, b and c, and lets any of them fill a step."""
+    settings = {"burst_sequences": 1024, "prefill_tokens": 1 << 20} | settings
     with closing(
         local.LocalEngine(model, EngineSettings(**settings), mode, parking, sharing)
     ) as engine:

@@ -84,18 +84,18 @@ class CpuBlockTables(BlockTables):
     def gather_block_tables(
         self, idx_mapping: Tensor, num_reqs_padded: int, **windows: Any
     ) -> tuple[Tensor]:
-        (table,) = self.block_tables
-        return (table.gpu[idx_mapping],)
+        (table,), (gathered,) = self.block_tables, self.input_block_tables
+        return (torch.index_select(table.gpu, 0, idx_mapping, out=gathered[:num_reqs_padded]),)
 
     def compute_slot_mappings(
         self, requests: Tensor, starts: Tensor, positions: Tensor, num_tokens_padded: int
     ) -> Tensor:
-        ((table,), (size,)) = self.block_tables, self.block_sizes
+        (table,), (size,) = self.block_tables, self.block_sizes
         owners = np.repeat(requests.numpy(), _chunks(requests, starts)[1])
         blocks, offsets = np.divmod(positions.numpy()[: len(owners)], size)
-        slots = np.full((1, num_tokens_padded), PAD_SLOT_ID)
-        slots[0, : len(owners)] = table.gpu.numpy()[owners, blocks] * size + offsets
-        return torch.from_numpy(slots)
+        slots: Tensor = self.slot_mappings.fill_(PAD_SLOT_ID)[:, :num_tokens_padded]
+        slots.numpy()[0, : len(owners)] = table.gpu.numpy()[owners, blocks] * size + offsets
+        return slots
 
 
 OVERRIDES: dict[str, Callable[..., Any]] = {
