@@ -1,7 +1,7 @@
 openapi: 3.1.0
 info:
   title: keyturn
-  version: 0.4.0
+  version: 0.5.0
   description: >-
     Served over TLS 1.3 with a self-signed certificate that the evidence vouches for. Verify the
     evidence, and pin that certificate, before calling any route that takes a token, a visit or

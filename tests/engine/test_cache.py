@@ -95,9 +95,9 @@ def test_in_a_batch_of_mixed_tenants(engine, writes):
 
 
 def test_with_chunked_prefill_beside_a_decode(engine, writes):
-    results = engine.generate(("a", engine.prompt(70)), ("b", engine.prompt(150)))
+    results = engine.generate(("a", engine.prompt(10)), ("b", engine.prompt(150)))
     kinds = {(write.batch.longest_chunk, write.batch.has_context) for write in writes}
-    assert kinds >= {(CHUNK, False), (CHUNK - 1, True), (1, True)}
+    assert kinds >= {(CHUNK - 10, False), (CHUNK - 1, True), (1, True)}
     assert engine.is_right(*results)
 
 
