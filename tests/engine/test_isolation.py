@@ -131,6 +131,7 @@ def test_text_that_the_tokenizer_drops_altogether_stops_nobody(smollm2, monkeypa
         assert smollm2.outcome(neighbour.token) == "ok"
 
 
+@pytest.mark.long
 def test_an_interrupted_suite_leaves_nothing(real):
     with start(real) as command:
         next(line for line in command.stderr if line.startswith("Tenant 4 "))
