@@ -13,7 +13,7 @@ from gevent.socket import wait_read
 
 from keyturn.errors import engine_unavailable
 from keyturn.gateway.metering import Meter
-from keyturn.protocol.frames import GRANT, HEAD, SIZE_FIELDS, Kind
+from keyturn.protocol.frames import GRANT, SIZE_FIELDS, Kind, frames_in
 from keyturn.runtime import UnixConnection, passed_on
 from keyturn_policies.limiter import Size
 
@@ -59,9 +59,8 @@ class Relay:
         length = {"content-length": str(len(body) + GRANT.size)}
         response = self._connection.ask(route, body, {**headers, **length})
         with suppress(OSError, http.client.HTTPException):
-            while len(head := response.read(HEAD.size)) == HEAD.size:
-                kind, self._meter.generated, size = HEAD.unpack(head)
-                content = response.read(size) if size else b""
+            for kind, generated, content in frames_in(iter(response.read1, b"")):
+                self._meter.generated = generated
                 if kind in (Kind.EVENT, Kind.WHOLE):
                     yield content
                 elif kind == Kind.SIZE:

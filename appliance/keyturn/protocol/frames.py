@@ -6,6 +6,7 @@ has granted it. The grant is the end of the request's body, which the gateway ho
 """
 
 import struct
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
 HEAD = struct.Struct(">BQI")  # the kind, the tokens generated, and the length of what follows
@@ -23,3 +24,16 @@ class Kind(IntEnum):
 
 def frame(kind: Kind, tokens: int, content: bytes = b"") -> bytes:
     return HEAD.pack(kind, tokens, len(content)) + content
+
+
+def frames_in(pieces: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
+    """The kind, tokens and content of each whole frame, as soon as it has come."""
+    pending = bytearray()
+    for piece in pieces:
+        pending += piece
+        while len(pending) >= HEAD.size:
+            kind, tokens, size = HEAD.unpack_from(pending)
+            if len(pending) < (end := HEAD.size + size):
+                break
+            yield kind, tokens, bytes(pending[HEAD.size : end])
+            del pending[:end]
