@@ -13,6 +13,7 @@ from starlette.types import Send
 
 from keyturn.engine import counting
 from keyturn.engine.working_key import WorkingKey
+from keyturn.errors import ApiError
 from keyturn.protocol.frames import GRANT, SIZE_FIELDS, Kind, frame
 from keyturn_policies.limiter import Size
 
@@ -63,7 +64,14 @@ class Answer:
         await self._end(await self._outcome(answering))
 
     async def _stream(self, generate: Callable[[], Awaitable[Response]]) -> Response:
-        if isinstance(response := await generate(), StreamingResponse):
+        try:
+            response = await generate()
+        except ApiError:
+            # vLLM turns a cancellation into a 400, which nobody would fetch and asyncio would log.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from None
+            raise
+        if isinstance(response, StreamingResponse):
             async for event in response.body_iterator:
                 await self._frame(Kind.EVENT, bytes(response.render(event)))
         return response
