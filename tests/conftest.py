@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.appliance import Appliance
+from tests.support.device import ON_CUDA
 from tests.support.impostor import Impostor
 from tests.support.models import placeholder_model, tiny_model
 
@@ -14,7 +15,7 @@ os.environ.update(
     KEYTURN_ALLOW_SIMULATED="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     DO_NOT_TRACK="1",
-    TRITON_INTERPRET="1",  # `make test-gpu` leaves this file out
+    TRITON_INTERPRET="0" if ON_CUDA else "1",  # `make test-gpu` leaves this file out
     no_proxy="127.0.0.1",
 )
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

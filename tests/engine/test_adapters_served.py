@@ -12,6 +12,7 @@ from keyturn.client.levels import Choice
 from tests.support.adapters import fault, peft_adapter, tensors, upload
 from tests.support.appliance import Appliance
 from tests.support.customers import Customer
+from tests.support.device import TOLERANCE
 from tests.support.models import DEEPSEEK, tiny_model
 
 pytestmark = pytest.mark.engine
@@ -19,7 +20,6 @@ pytestmark = pytest.mark.engine
 CHAT = "/v1/chat/completions"
 PUBLISHED = "Be kind. " * 30
 PROMPT = list(range(40, 240))
-TOLERANCE = 1e-3
 
 
 class User(Customer):

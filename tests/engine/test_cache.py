@@ -1,4 +1,4 @@
-"""The real vLLM in this process, beside transformers, in float32."""
+"""The real vLLM in this process, beside transformers in float32."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +11,7 @@ import torch
 from keyturn_kernels.attention import Attention
 from keyturn_kernels.interface import NO_KEY
 from keyturn_kernels.reference import rows_and_nonces
+from tests.support.device import ENGINE, ON_CUDA, TOLERANCES
 from tests.support.engines import Engine, engine_environment, running
 from tests.support.kernels import kernels_named
 from tests.support.models import DEEPSEEK, tiny_model
@@ -30,8 +31,6 @@ MODELS = {
     "deepseek, fp8": (DEEPSEEK | {"first_k_dense_replace": 2}, {"cache_dtype": "fp8"}),
     "smollm2": (None, {"cache_mib": 64}),
 }
-# Tiny random models magnify rounding. Without attention they are off by over 2.
-TOLERANCE = {"fp8": 0.7, "float16": 0.05, "float32": 1e-3}
 
 
 def on(*names):
@@ -48,7 +47,7 @@ def smollm2():
 def engine(request, smollm2, tmp_path_factory):
     shape, settings = MODELS[request.param]
     folder = smollm2 if shape is None else tiny_model(tmp_path_factory.mktemp("tiny"), **shape)
-    tolerance = TOLERANCE[settings.get("cache_dtype") or settings.get("dtype", "float32")]
+    tolerance = TOLERANCES[settings.get("cache_dtype") or (ENGINE | settings)["dtype"]]
     settings = {"max_context": 512, "max_batch_tokens": CHUNK, "cache_mib": 16} | settings
     with running(folder, **settings) as local:
         yield Engine(local, folder, tolerance)
@@ -56,7 +55,9 @@ def engine(request, smollm2, tmp_path_factory):
 
 @contextmanager
 def watching(after_write=lambda write: None):
-    """Each write: its batch, and copies of what it stored."""
+    """Each write: its batch, and copies of what it stored. A graph would hide it, so none runs."""
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
     writes, write = [], Attention.write
 
     def watched(attention, batch, *parts):
@@ -74,7 +75,10 @@ def watching(after_write=lambda write: None):
         )
         after_write(writes[-1])
 
-    with mock.patch.object(Attention, "write", watched):
+    no_graphs = mock.patch.object(
+        CudaGraphManager, "_graphs_captured", property(lambda _: False), create=True
+    )
+    with mock.patch.object(Attention, "write", watched), no_graphs:
         yield writes
 
 
@@ -129,6 +133,7 @@ def test_stored_rows_are_unlike_plain_ones_and_keep_norms_only_if_not_sealed(eng
 
 
 @on("llama", "deepseek")
+@pytest.mark.skipif(ON_CUDA, reason="on a GPU, every test runs them")
 def test_the_triton_kernels_under_the_interpreter(engine, monkeypatch):
     prompt = engine.prompt(35)
     engine.generate(("a", prompt))
@@ -145,9 +150,9 @@ def test_the_triton_kernels_under_the_interpreter(engine, monkeypatch):
 def test_preemption_and_block_reuse_repeat_no_nonce(engine, monkeypatch, counting):
     counter, scheduler = engine.runner.keys.table.counter, engine.scheduler
     monkeypatch.setattr(scheduler, "_preempt_request", mock.Mock(wraps=scheduler._preempt_request))
-    start = counter.clone()
+    start, tenants = counter.clone(), "abcabca" * (2 if ON_CUDA else 1)  # more than the cache holds
     with watching(lambda write: counting or counter.copy_(start)) as writes:
-        results = engine.generate(*((t, engine.prompt(250)) for t in "abcabca"), max_tokens=40)
+        results = engine.generate(*((t, engine.prompt(250)) for t in tenants), max_tokens=40)
     assert scheduler._preempt_request.called and engine.is_right(*results)
     slots = torch.cat([write.batch.slots for write in writes if write.cache.layer == 0])
     nonces = torch.cat([write.nonces.flatten() for write in writes])
@@ -193,6 +198,7 @@ def test_a_dropped_key_is_wiped_at_once_and_its_request_fails_alone(engine):
 
 
 @on("llama")
+@pytest.mark.skipif(ON_CUDA, reason="a GPU has real graphs")
 def test_a_decode_padded_for_a_graph_reads_only_tensors_that_stay_in_place(engine):
     from keyturn.engine.step import StepBuilder
 

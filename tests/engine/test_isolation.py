@@ -12,6 +12,7 @@ import pytest
 from keyturn.client.probing.crowd import Crowd
 from keyturn.model_files import link_model
 from tests.support.appliance import KEYTURN, Appliance, Home
+from tests.support.device import ON_CUDA, TOLERANCE
 from tests.support.models import SMOLLM2
 
 pytestmark = pytest.mark.engine
@@ -40,7 +41,7 @@ def running(folder, model, **settings):
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory, tiny_llama):
-    yield from running(tmp_path_factory.mktemp("isolation"), tiny_llama, cache_mib=2)
+    yield from running(tmp_path_factory.mktemp("isolation"), tiny_llama, cache_mib=1 if ON_CUDA else 2)
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +91,7 @@ def test_the_suite_passes_even_with_a_small_context(real, tmp_path):
     found = audit(real, "--tokens", "4", "--plan", "small", status=0)
     assert found["passed"] and len(found["checks"]) == 7
     assert 4 < found["checks"]["after a long answer"]["longest_answer"] < 32
-    assert all(check["gap"] < 1e-3 for check in found["checks"].values() if check["gap"])
+    assert all(check["gap"] < TOLERANCE for check in found["checks"].values() if check["gap"])
 
 
 def assert_it_fails(real, fault, *options):
@@ -167,8 +168,8 @@ def test_a_prompt_in_a_lower_tier_hits_for_its_owner_alone(real, guests):
     owner, other, flooder = guests
     cached, logprob = send(owner)
     flood_the_device(real, flooder)
-    assert cached == 0 and send(other) == pytest.approx((0, logprob), abs=1e-3)
-    assert send(owner) == pytest.approx((288, logprob), abs=1e-3)
+    assert cached == 0 and send(other) == pytest.approx((0, logprob), abs=TOLERANCE)
+    assert send(owner) == pytest.approx((288, logprob), abs=TOLERANCE)
 
 
 def test_control_without_its_salt_it_hits_for_another_tenant(real, guests):

@@ -16,6 +16,7 @@ import torch
 from keyturn.errors import ApiError
 from keyturn.runtime import Runtime, call
 from tests.support.appliance import Appliance, eventually
+from tests.support.device import TOLERANCE
 
 pytestmark = pytest.mark.engine
 
@@ -62,7 +63,7 @@ def test_log_probabilities_through_the_whole_appliance(real):
         logits = AutoModelForCausalLM.from_pretrained(real.model)(torch.tensor([prompt])).logits
     expected = logits[0].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]].tolist()
     assert answer["choices"][0]["logprobs"]["token_logprobs"][1:] == pytest.approx(
-        expected, abs=1e-3
+        expected, abs=TOLERANCE
     )
 
 

@@ -15,11 +15,13 @@ from pathlib import Path
 
 import httpx2
 import openai
+import tomlkit
 
 import keyturn
 from keyturn.client.keyfile import KeyFile
 from keyturn.files import read_json
 from keyturn_attestation.simulate.simulator import Simulator
+from tests.support.device import ENGINE, ON_CUDA
 
 HOOKS = Path(__file__).parent / "hooks"
 KEYTURN = [sys.executable, "-m", "keyturn"]
@@ -134,6 +136,8 @@ class Appliance:
         self.home.run("operator", "init", "--model", model)
         with (self.home.path / "appliance.toml").open("a") as settings:
             settings.write(engine_settings)
+        if ON_CUDA:
+            self.set_table("engine", **ENGINE)
         (self.home.path / "simulator.json").write_text(simulator().model_dump_json())
 
     def set_cache_mode(self, mode):
@@ -142,9 +146,10 @@ class Appliance:
 
     def set_table(self, table, **values):
         """Before the start: `set_table("sharing", pool_q=1.0)`."""
-        settings, lines = self.home.path / "appliance.toml", [f"\n[{table}]"]
-        lines += [f"{key} = {json.dumps(value)}" for key, value in values.items()]
-        settings.write_text(settings.read_text().replace(lines[0], "\n".join(lines)))
+        path = self.home.path / "appliance.toml"
+        settings = tomlkit.parse(path.read_text())
+        settings[table].update(values)
+        path.write_text(tomlkit.dumps(settings))
 
     def launch(self):
         self.process = self.home.spawn(

@@ -9,6 +9,7 @@ from keyturn.engine.sharing.items import items_of
 from keyturn.engine.ticket import Ticket
 from keyturn.settings import ParkingSettings, SharingSettings
 from keyturn_policies.sharing import PRIVATE, WEEK, Member, PoolRules
+from tests.support.device import TOLERANCE
 from tests.support.engines import Engine, engine_environment, running
 from tests.support.models import DEEPSEEK, tiny_model
 
@@ -26,7 +27,7 @@ def serving(folder, attention):
         engine_environment(),
         running(model, "sealed", parking, SharingSettings(), **settings) as local,
     ):
-        yield Served(local, model, 1e-3)
+        yield Served(local, model, TOLERANCE)
 
 
 class NoCipher:

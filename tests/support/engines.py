@@ -15,6 +15,7 @@ from flask import Flask
 from keyturn.engine import local
 from keyturn.model_files import link_model
 from keyturn.settings import EngineSettings
+from tests.support.device import DEVICE, ENGINE
 from tests.support.models import SMOLLM2
 
 PROSE = ["execmodel", "import", "naming", "objects", "function", "try", "class", "comparisons"]
@@ -25,19 +26,25 @@ def engine_environment():
     """Gives SmolLM2's folder."""
     with mock.patch.dict(os.environ), tempfile.TemporaryDirectory() as private:
         link_model(SMOLLM2, Path(private), smollm2 := Path(private) / "smollm2")
-        local.prepare_environment(Path(private), "cpu")
+        local.prepare_environment(Path(private), DEVICE)
         # vLLM inspects the globals of every loaded module, and Flask's raise outside a request.
         with Flask(__name__).test_request_context():
             yield smollm2
 
 
 @contextmanager
-def running(model, mode="sealed", parking=local.NO_PARKING, sharing=local.NO_SHARING, **settings):
+def running(
+    model,
+    mode="sealed",
+    parking=local.NO_PARKING,
+    sharing=local.NO_SHARING,
+    adapters=local.NO_ADAPTERS,
+    **settings,
+):
     """An engine that holds the keys of tenants a, b and c, and lets any of them fill a step."""
     settings = {"burst_sequences": 1024, "prefill_tokens": 1 << 20} | settings
-    with closing(
-        local.LocalEngine(model, EngineSettings(**settings), mode, parking, sharing)
-    ) as engine:
+    settings = EngineSettings(**ENGINE | settings)
+    with closing(local.LocalEngine(model, settings, mode, parking, sharing, adapters)) as engine:
         for tenant in "abc":
             engine.worker.load_key(tenant, tenant.encode() * 32)
         yield engine

@@ -15,7 +15,14 @@ BLOCK_SIZE = 16
 UNWANTED = ("VLLM_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 DEVICE_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"worker_cls": "keyturn.engine.cpu.worker.CpuWorker", "enforce_eager": True},
-    "cuda": {"worker_cls": "keyturn.engine.worker.Worker"},
+    "cuda": {
+        "worker_cls": "keyturn.engine.worker.Worker",
+        # The cache's size is given. All this decides is how much vLLM insists on finding free.
+        "gpu_memory_utilization": 0.01,
+        # FlashInfer would fetch or build kernels as the engine starts, if it found a compiler.
+        "moe_backend": "triton",
+        "enable_flashinfer_autotune": False,
+    },
 }
 
 
@@ -46,7 +53,12 @@ def prepare_environment(private_folder: Path, device: str) -> None:
             CUDA_VISIBLE_DEVICES="",
         )
     else:
-        os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", TRITON_INTERPRET="0")
+        os.environ.update(
+            VLLM_WORKER_MULTIPROC_METHOD="spawn",
+            VLLM_USE_FLASHINFER_SAMPLER="0",
+            NCCL_SOCKET_IFNAME="lo",
+            TRITON_INTERPRET="0",
+        )
 
 
 def engine_options(
