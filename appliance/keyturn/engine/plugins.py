@@ -1,6 +1,7 @@
 """vLLM's entry points. Importing this does nothing to a vLLM that keyturn did not start."""
 
 import asyncio
+import copyreg
 import os
 from argparse import Namespace
 from typing import Any
@@ -34,6 +35,15 @@ def register_backend() -> None:
         prefill.register_mla_prefill_backend(
             prefill.MLAPrefillBackendEnum.CUSTOM, "keyturn.engine.backend.NoPrefill"
         )
+        # On a GPU the core is spawned, and unpickles its configuration before it loads plugins.
+        copyreg.pickle(registry.AttentionBackendEnum, lambda each: (_backend_named, (each.name,)))
+
+
+def _backend_named(name: str) -> Any:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    register_backend()
+    return AttentionBackendEnum[name]
 
 
 class Routes:

@@ -1,15 +1,15 @@
 def vllms_own(process, scratch):
     """First come, first served."""
     if process == "engine":
-        from keyturn.engine import launch
+        from keyturn.engine import plugins
 
-        options = launch.engine_options
+        register = plugins.register_backend  # which each of vLLM's processes calls
 
-        def with_its_queue(*arguments):
+        def with_its_queue():
             from keyturn.engine.fair_queue import FairScheduler
             from keyturn.engine.scheduler import Scheduler
 
             Scheduler.__bases__ = FairScheduler.__bases__
-            return options(*arguments)
+            register()
 
-        launch.engine_options = with_its_queue
+        plugins.register_backend = with_its_queue

@@ -12,6 +12,10 @@ if names := os.environ.get("KEYTURN_TEST_PATCHES"):
     process = None
     for part in ("attester", "engine", "gateway"):
         process = part if f"keyturn.{part}" in sys.orig_argv else process
+    if process:
+        os.environ["KEYTURN_TEST_PART"] = process
+    elif "--multiprocessing-fork" in sys.orig_argv:  # the engine's core, where it is spawned
+        process = os.environ["KEYTURN_TEST_PART"]
     try:
         for name in names.split(","):
             module, _, patch = name.rpartition(".")
