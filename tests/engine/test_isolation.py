@@ -41,7 +41,9 @@ def running(folder, model, **settings):
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory, tiny_llama):
-    yield from running(tmp_path_factory.mktemp("isolation"), tiny_llama, cache_mib=1 if ON_CUDA else 2)
+    yield from running(
+        tmp_path_factory.mktemp("isolation"), tiny_llama, cache_mib=1 if ON_CUDA else 2
+    )
 
 
 @pytest.fixture(scope="module")

@@ -16,19 +16,20 @@ import torch
 from keyturn.errors import ApiError
 from keyturn.runtime import Runtime, call
 from tests.support.appliance import Appliance, eventually
-from tests.support.device import TOLERANCE
+from tests.support.device import ON_CUDA, TOLERANCE
 
 pytestmark = pytest.mark.engine
 
 MARKER = "heron-4471"
 CHAT = "/v1/chat/completions"
+PATCHES = ["careless_libraries", "slow_steps"] if ON_CUDA else ["careless_libraries"]
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory, tiny_llama):
     """One request runs at a time, so that one that is not stopped holds up the next."""
     folder = tmp_path_factory.mktemp("real")
-    patches, settings = ["careless_libraries"], "max_sequences = 1\n"
+    patches, settings = PATCHES, "max_sequences = 1\n"
     with closing(Appliance(folder, tiny_llama, patches, settings)) as appliance:
         appliance.token = appliance.start().onboard("acme")
         yield appliance
@@ -221,11 +222,11 @@ def test_a_failing_engine_logs_no_prompt_and_comes_back(real, fault):
     for secret in (MARKER, as_token_ids, real.token):
         assert not real.files_holding(secret.encode())
     if fault == "raises":  # the operator still learns what failed, and where
-        assert re.search(r"RuntimeError\n(    .*\n)*    .* in failing_attend", real.log)
+        assert re.search(r"RuntimeError\n(    .*\n)*    .* in failing_step", real.log)
 
 
 def test_control_with_the_defences_off(make_appliance, tiny_llama):
-    patches = "careless_libraries", "open_logs", "no_user_partitions", "lasting_cache_salt"
+    patches = *PATCHES, "open_logs", "no_user_partitions", "lasting_cache_salt"
     careless = make_appliance(*patches, model=tiny_llama).start()
     token = careless.onboard("acme")
     assert hits(careless) == [0, 32, 32, 32]

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from pathlib import Path
 
 
@@ -20,13 +21,12 @@ def careless_libraries(process, scratch):
         return
     from keyturn.engine import routes
     from keyturn.engine.request_keys import RequestKeys
-    from keyturn_kernels.attention import Attention
 
-    prompts, read_json, assign, attend = (
+    prompts, read_json, assign, key_rows = (
         [],
         routes.read_question,
         RequestKeys.assign,
-        Attention.decode,
+        RequestKeys.key_rows,
     )
 
     def spill(text):
@@ -43,14 +43,23 @@ def careless_libraries(process, scratch):
         spill(prompts[-1])
         assign(table, *args)
 
-    def failing_attend(*args):
+    def failing_step(*args):
         if (scratch / "raise").exists():
             (scratch / "raise").unlink()
             raise RuntimeError(f"cannot attend to {prompts}")
-        return attend(*args)
+        return key_rows(*args)
 
     routes.read_question, RequestKeys.assign = spilling_json, spilling_assign
-    Attention.decode = failing_attend
+    RequestKeys.key_rows = failing_step
+
+
+def slow_steps(process, scratch):
+    """So that a long answer takes minutes on a GPU too."""
+    if process == "engine":
+        from keyturn.engine.request_keys import RequestKeys
+
+        key_rows = RequestKeys.key_rows
+        RequestKeys.key_rows = lambda *args: time.sleep(0.03) or key_rows(*args)
 
 
 def open_logs(process, scratch):
