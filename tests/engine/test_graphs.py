@@ -1,4 +1,4 @@
-"""What only a GPU shows: decodes replayed from CUDA graphs, and kernels compiled before the start."""
+"""What only a GPU shows: decodes replayed from CUDA graphs, and kernels compiled at the start."""
 
 from unittest import mock
 
