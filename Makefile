@@ -4,12 +4,13 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # Two workers with a thread each: most tests wait for one process at a time.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+GPU_TESTS := graphs cache parking sharing scheduler serving sharing_served adapters_served api isolation
 FUZZ_SECONDS ?= 600
 FUZZ_JOBS ?= $(shell nproc)
 # The kernels need no install: any Python with torch and triton will do.
 KERNELS := PYTHONPATH=kernels $(or $(wildcard $(BIN)/python),python3)
 
-.PHONY: install demo test test-long test-gpu lint quick bench bench-spine bench-cache bench-kernels bench-attest \
+.PHONY: install demo test test-long test-gpu test-gpu-engine lint quick bench bench-spine bench-cache bench-kernels bench-attest \
 	bench-density bench-probe bench-bill bench-fairness fuzz lock clean
 
 install: $(INSTALLED)
@@ -29,6 +30,10 @@ quick: lint
 test-gpu:
 	$(KERNELS) -c "import torch; assert torch.cuda.is_available(), 'this needs an NVIDIA GPU'"
 	$(KERNELS) -m pytest --confcutdir tests/kernels tests/kernels -k "not (cpu or reference or sm90)"
+
+test-gpu-engine: $(INSTALLED)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'this needs an NVIDIA GPU'"
+	KEYTURN_TEST_DEVICE=cuda $(PYTEST) $(GPU_TESTS:%=tests/engine/test_%.py)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

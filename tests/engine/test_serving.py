@@ -238,3 +238,15 @@ def test_control_with_the_defences_off(make_appliance, tiny_llama):
         list(stream)
     eventually(lambda: re.search(f"cannot attend to .*{MARKER}", careless.log))
     assert careless.files_holding(MARKER.encode())
+
+
+@pytest.mark.long
+def test_a_spawned_core_serves_and_logs_no_prompt_either(make_appliance, tiny_llama):
+    spawned = make_appliance(*PATCHES, "spawned_core", model=tiny_llama).start()
+    stream = marked_stream(spawned, spawned.onboard("acme"))
+    next(stream)
+    (spawned.folder / "raise").touch()
+    with pytest.raises(openai.APIError):
+        list(stream)
+    eventually(lambda: "in failing_step" in spawned.log)
+    assert not spawned.files_holding(MARKER.encode())

@@ -1,6 +1,7 @@
 """Each patch gets the name of the process it is in, and a scratch folder outside the home."""
 
 import logging
+import os
 import sys
 import time
 from pathlib import Path
@@ -60,6 +61,20 @@ def slow_steps(process, scratch):
 
         key_rows = RequestKeys.key_rows
         RequestKeys.key_rows = lambda *args: time.sleep(0.03) or key_rows(*args)
+
+
+def spawned_core(process, scratch):
+    """As on a GPU."""
+    if process == "engine":
+        from keyturn.engine import launch
+
+        prepare = launch.prepare_environment
+
+        def with_spawning(*args):
+            prepare(*args)
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+        launch.prepare_environment = with_spawning
 
 
 def open_logs(process, scratch):
