@@ -1,4 +1,6 @@
-PYTHON ?= $(shell command -v python3.11 || command -v python3)
+# vLLM pins a numba that has no build for Python 3.15.
+PYTHON_VERSION := $(file < .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 UV := .tools/bin/uv
 BIN := .venv/bin
 INSTALLED := .venv/installed
@@ -53,15 +55,15 @@ bench-kernels:
 	$(KERNELS) -m benchmarks.kernels
 
 lock: $(UV)
-	$(UV) pip compile --quiet --generate-hashes --no-header --no-annotate \
-		--python-version 3.11 --python-platform x86_64-manylinux_2_36 \
+	$(UV) pip compile --quiet --upgrade --generate-hashes --no-header --no-annotate \
+		--python-version $(PYTHON_VERSION) --python-platform x86_64-manylinux_2_36 \
 		--extra appliance --group dev pyproject.toml --output-file locks/requirements.txt
 
 clean:
 	rm -rf .tools .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis
 
-$(UV): locks/uv.txt
-	$(PYTHON) -m venv .tools
+$(UV): locks/uv.txt .python-version
+	$(PYTHON) -m venv --clear .tools
 	.tools/bin/pip install --quiet --require-hashes --requirement locks/uv.txt
 	touch $@
 

@@ -48,7 +48,7 @@ def plot(curves: Mapping[str, Curve], path: Path) -> None:
         )
 
 
-def _draw(axes: "Axes", curve: Curve) -> None:
+def _draw(axes: Axes, curve: Curve) -> None:
     from matplotlib.ticker import EngFormatter
 
     probes, advantage, lower, upper = zip(

@@ -100,7 +100,7 @@ def stale_statement() -> ApiError:
     return ApiError(409, "stale_statement", "The appliance has restarted. Verify it again.")
 
 
-def problems(error: "ValidationError") -> list[tuple[str, str]]:
+def problems(error: ValidationError) -> list[tuple[str, str]]:
     """Each fault's place and cause, never its value."""
     causes = {
         "extra_forbidden": "unknown key",
@@ -116,5 +116,5 @@ def problems(error: "ValidationError") -> list[tuple[str, str]]:
     ]
 
 
-def explain(error: "ValidationError") -> str:
+def explain(error: ValidationError) -> str:
     return "; ".join(f"{place}: {cause}" if place else cause for place, cause in problems(error))

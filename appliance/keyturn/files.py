@@ -8,7 +8,6 @@ import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from platformdirs import user_config_path
 from pydantic import BaseModel, ValidationError
@@ -24,8 +23,6 @@ _PROSE = re.compile(
     r"'{3}(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*",
     re.DOTALL,
 )
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
@@ -55,11 +52,11 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def read_toml(path: Path, model: type[Model]) -> Model:
+def read_toml[Model: BaseModel](path: Path, model: type[Model]) -> Model:
     return parse_toml(read_text(path), model, path)
 
 
-def parse_toml(text: str, model: type[Model], path: Path) -> Model:
+def parse_toml[Model: BaseModel](text: str, model: type[Model], path: Path) -> Model:
     # tomllib's time and memory grow with the square of a dotted key's length.
     lines = _PROSE.sub("", text).split("\n")
     if sum(line.count(".") ** 2 for line in lines) > MAX_SQUARED_DOTS:
@@ -74,7 +71,7 @@ def parse_toml(text: str, model: type[Model], path: Path) -> Model:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
-def read_json(path: Path, model: type[Model]) -> Model:
+def read_json[Model: BaseModel](path: Path, model: type[Model]) -> Model:
     try:
         return model.model_validate_json(read_text(path))
     except ValidationError as error:

@@ -25,7 +25,7 @@ def check_can_plot(path: Path) -> None:
 
 
 @contextmanager
-def drawing(path: Path, inches: tuple[float, float]) -> Iterator["Figure"]:
+def drawing(path: Path, inches: tuple[float, float]) -> Iterator[Figure]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -96,7 +96,7 @@ class UnixConnection(http.client.HTTPConnection):
             if response.status == 200:
                 return response
             error = json.loads(response.read())["error"]
-        except (OSError, http.client.HTTPException, ValueError, KeyError):
+        except OSError, http.client.HTTPException, ValueError, KeyError:
             raise engine_unavailable() from None
         raise passed_on(error, response.status)
 
@@ -106,7 +106,7 @@ class UnixConnection(http.client.HTTPConnection):
         response = self.ask(route, body, headers)
         try:
             return response.read()
-        except (OSError, http.client.HTTPException):
+        except OSError, http.client.HTTPException:
             raise engine_unavailable() from None
 
 

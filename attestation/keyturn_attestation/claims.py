@@ -189,7 +189,7 @@ class Identity(Document):
     def ran_at_home(self) -> bool:
         return self.repository is None or self.name.startswith(f"{self.repository}/")
 
-    def admits(self, found: "Identity") -> bool:
+    def admits(self, found: Identity) -> bool:
         """Without a repository, the signing must have run in the one that the name lies in."""
         if (self.name, self.issuer) != (found.name, found.issuer):
             return False
@@ -199,7 +199,7 @@ class Identity(Document):
 def _public_key(pem: str) -> str:
     try:
         key = formats.load_pem_public_key(pem.encode())
-    except (ValueError, UnsupportedAlgorithm):
+    except ValueError, UnsupportedAlgorithm:
         raise ValueError("should be a PEM public key, from -----BEGIN PUBLIC KEY----- on") from None
     match key:
         case ec.EllipticCurvePublicKey(curve=ec.SECP256R1() | ec.SECP384R1() | ec.SECP521R1()):

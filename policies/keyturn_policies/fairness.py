@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import itemgetter
 from statistics import median_low
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 INPUT_COST, OUTPUT_COST = 1, 2
 
@@ -30,9 +30,6 @@ class Job(Protocol):
     def can_start(self) -> bool: ...
 
 
-J = TypeVar("J", bound=Job)
-
-
 @dataclass(frozen=True)
 class Capacity:
     sequences: int
@@ -43,7 +40,7 @@ class Capacity:
 
 
 @dataclass(slots=True, eq=False)
-class _Tenant(Generic[J]):
+class _Tenant[J: Job]:
     service: float
     weight: float
     running: deque[J] = field(default_factory=deque)  # the longest unserved first
@@ -58,14 +55,14 @@ class _Tenant(Generic[J]):
 
 
 @dataclass(slots=True)
-class Turn(Generic[J]):
+class Turn[J: Job]:
     preempted: list[J] = field(default_factory=list)
     going_on: set[J] = field(default_factory=set)  # the other running jobs pause
     starting: list[J] = field(default_factory=list)  # these may, in this order
     prefill_tokens: Counter[Hashable] = field(default_factory=Counter)  # by tenant
 
 
-class FairQueue(Generic[J]):
+class FairQueue[J: Job]:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self._active: dict[Hashable, _Tenant[J]] = {}

@@ -4,25 +4,22 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import Generic, TypeVar
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(slots=True)
-class _Account(Generic[Key]):
+class _Account[Key: Hashable]:
     owner: Hashable
     size: int = 0
     keys: OrderedDict[Key, None] = field(default_factory=OrderedDict)
 
 
 @dataclass(slots=True)
-class _Entry(Generic[Key]):
+class _Entry[Key: Hashable]:
     account: _Account[Key]
     ends: float
 
 
-class Ledger(Generic[Key]):
+class Ledger[Key: Hashable]:
     """The least recently used goes first. An owner at its cap loses its own keys, so however
     much it sends, it displaces no more than that cap of others'. Time must never run backwards."""
 

@@ -147,7 +147,10 @@ def _check_image(cpu: CpuClaims, images: Sequence[dict[str, str]]) -> Check:
     ]
     if [] in differences:
         return Check("image", True, shown(found, REGISTERS[cpu.platform][0]))
-    expected = " or ".join(map(shown, candidates, differences)) or f"no image for {cpu.platform}"
+    expected = (
+        " or ".join(map(shown, candidates, differences, strict=True))
+        or f"no image for {cpu.platform}"
+    )
     names = [name for name in found if any(name in some for some in differences)]
     detail = f"expected {expected}, found {shown(found, names or REGISTERS[cpu.platform][0])}"
     return Check("image", False, detail)

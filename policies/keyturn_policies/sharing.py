@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Literal, NamedTuple, Self
 
 from keyturn_attestation.claims import Sharing
 from keyturn_policies.ledger import Ledger
@@ -19,7 +19,6 @@ DEFAULT_Q = 0.02
 WEEK = 7 * 86_400
 
 Level = Literal["private", "catalogue", "pool"]
-Item = TypeVar("Item", bound=Hashable)
 
 
 def is_sponsor(seed: bytes, q: float) -> bool:
@@ -57,13 +56,13 @@ class PoolRules:
     lease: float = WEEK
 
 
-class Served(NamedTuple, Generic[Item]):
+class Served[Item: Hashable](NamedTuple):
     hits: int  # leading items that the request reads
     admitted: range = range(0)  # the places of its items that have entered the pool, after that
     retired: Sequence[Item] = ()  # what has left the pool, before any of those entered
 
 
-class SharingPolicy(Generic[Item]):
+class SharingPolicy[Item: Hashable]:
     """The pool's state follows from time and from sponsors' requests in order, and nothing else."""
 
     VOTES_PER_ENTRY = 4  # how much more a sponsor may have waiting for a second than admitted
@@ -133,7 +132,7 @@ class SharingPolicy(Generic[Item]):
                 del self._support[item]
 
 
-def leading_hits(items: Sequence[Item], held: Container[Item]) -> int:
+def leading_hits[Item: Hashable](items: Sequence[Item], held: Container[Item]) -> int:
     for count, item in enumerate(items):
         if item not in held:
             return count

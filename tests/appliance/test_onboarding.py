@@ -81,7 +81,7 @@ def test_keys_reach_the_engine_but_neither_gateway_nor_disk(appliance, token):
     try:
         assert memory_holds(appliance.pids("engine")[-1], spellings)  # control
         (worker,) = Path(f"/proc/{master}/task/{master}/children").read_text().split()
-    except (PermissionError, FileNotFoundError):
+    except PermissionError, FileNotFoundError:
         pytest.skip("this system does not let a test read its children's memory")
     for pid in (master, worker, appliance.pids("attester")[-1], appliance.process.pid):
         assert not memory_holds(pid, spellings)

@@ -125,7 +125,8 @@ def test_more_adapters_than_slots_and_one_that_overflows_run_together_as_they_do
         wild = {"temperature": 0.7, "top_p": 0.5, "max_tokens": 30}
         overflowing = threads.submit(users[1].ask, "huge", **wild)
         together = list(threads.map(ask, asks))
-    assert max(map(gap, alone, together)) < TOLERANCE < min(map(gap, alone, alone[1:]))
+    assert max(map(gap, alone, together, strict=True)) < TOLERANCE
+    assert min(map(gap, alone, alone[1:], strict=False)) > TOLERANCE
     assert logprobs(overflowing.result()).isfinite().all()
 
 

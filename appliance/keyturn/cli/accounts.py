@@ -27,7 +27,7 @@ def attach(app: typer.Typer) -> None:
 
 
 @contextmanager
-def connected(url: str, policy: Path, doing: str = "Verifying and asking") -> Iterator["Console"]:
+def connected(url: str, policy: Path, doing: str = "Verifying and asking") -> Iterator[Console]:
     from keyturn.client.operator import Console
 
     with progress(doing), Console(url, policy) as console:

@@ -74,7 +74,7 @@ def remove(
     show({"removed": adapter}, as_json, f"Removed {adapter}.")
 
 
-def _line(adapter: "Listed", width: int) -> str:
+def _line(adapter: Listed, width: int) -> str:
     facts = ""
     if adapter.size and adapter.created:
         added = datetime.fromtimestamp(adapter.created, UTC)

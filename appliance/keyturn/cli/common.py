@@ -60,7 +60,7 @@ def moment(text: str | None) -> datetime:
     try:
         time = datetime.now(UTC) if text is None else datetime.fromisoformat(text.strip().upper())
         return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise InputError("--at takes a time such as 2027-01-31 or 2027-01-31T12:00Z") from None
 
 
@@ -76,7 +76,7 @@ def show(result: Mapping[str, object], as_json: bool, text: str) -> None:
     typer.echo(json.dumps(result, indent=2) if as_json else lines)
 
 
-def show_checks(checks: Iterable["Check"]) -> None:
+def show_checks(checks: Iterable[Check]) -> None:
     for check in checks:
         mark, colour = MARKS[check.passed]
         typer.echo(f"{typer.style(mark, colour)}  {check.name:<17} {printable(check.detail)}")

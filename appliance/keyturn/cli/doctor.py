@@ -81,7 +81,7 @@ def collateral(
     show({"folder": str(folder)}, as_json, text)
 
 
-def _check_install() -> "Check":
+def _check_install() -> Check:
     from keyturn_attestation.claims import Check
 
     if missing := [name for name in APPLIANCE_PACKAGES if not find_spec(name)]:
@@ -90,7 +90,7 @@ def _check_install() -> "Check":
     return Check("appliance extra", True, "installed")
 
 
-def _read_settings(path: Path) -> tuple["Check", "Settings | None"]:
+def _read_settings(path: Path) -> tuple[Check, Settings | None]:
     from keyturn.catalogue import read_catalogue
     from keyturn.files import read_toml
     from keyturn.settings import Settings

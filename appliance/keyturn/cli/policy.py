@@ -125,7 +125,7 @@ def add(
     )
 
 
-def _report(outcome: "Outcome", as_json: bool, headline: str) -> None:
+def _report(outcome: Outcome, as_json: bool, headline: str) -> None:
     if (release := outcome.release) and not release.signature:
         warning = "the manifest was taken on trust; --key, or --identity and --issuer, verifies it"
         typer.echo(f"keyturn: {warning}", err=True)

@@ -1,7 +1,7 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from keyturn_policies.probe.statistics import Curve
 
 LEAST_Q = 0.0001  # grinding one sponsor's seed takes 1 / q tries
-
-Step = TypeVar("Step")
 
 
 def probe(
@@ -112,7 +110,7 @@ def probe(
     _present(findings, plot, as_json)
 
 
-def _play_live(url: str, policy: Path, given: Mapping[str, int | None]) -> "Findings":
+def _play_live(url: str, policy: Path, given: Mapping[str, int | None]) -> Findings:
     from keyturn.client.probing import report
     from keyturn.client.probing.crowd import Crowd, signals_as_ctrl_c
     from keyturn.client.probing.run import Sizes, run
@@ -125,13 +123,13 @@ def _play_live(url: str, policy: Path, given: Mapping[str, int | None]) -> "Find
     return report.findings(outcomes)
 
 
-def _track(steps: Sequence[Step], title: str) -> Iterator[Step]:
+def _track[Step](steps: Sequence[Step], title: str) -> Iterator[Step]:
     # This bar draws between steps. One with a thread of its own would disturb the timing.
     with typer.progressbar(steps, label=title, file=sys.stderr, show_pos=True) as bar:
         yield from bar
 
 
-def _simulate(q: float, seed: int, games: int, probes: int) -> "Findings":
+def _simulate(q: float, seed: int, games: int, probes: int) -> Findings:
     from random import Random
 
     from keyturn import curves as views
@@ -155,7 +153,7 @@ def _simulate(q: float, seed: int, games: int, probes: int) -> "Findings":
     return Findings(curves, {}, effort, _verdict(pool, standing), failed=pool.must_stop)
 
 
-def _verdict(pool: "Curve", standing: list[str]) -> str:
+def _verdict(pool: Curve, standing: list[str]) -> str:
     from keyturn.client.probing.findings import STOP, stop_pooling
 
     if pool.must_stop:
@@ -178,7 +176,7 @@ def _verdict(pool: "Curve", standing: list[str]) -> str:
     return verdict
 
 
-def _present(findings: "Findings", plot: Path | None, as_json: bool) -> None:
+def _present(findings: Findings, plot: Path | None, as_json: bool) -> None:
     from keyturn import curves as views
 
     curves, details, notes, verdict, failed = findings

@@ -250,7 +250,7 @@ def agent(
     )
 
 
-def tenant_named(name: str, url: str | None, policy: Path | None) -> "Tenant":
+def tenant_named(name: str, url: str | None, policy: Path | None) -> Tenant:
     from keyturn.client.tenant import Tenant
 
     return Tenant(name, *_place(url, policy))
@@ -279,7 +279,7 @@ def sending(change: str) -> Iterator[None]:
         ) from None
 
 
-def _standing(tenant: "Tenant", receipt: "Receipt") -> dict[str, object]:
+def _standing(tenant: Tenant, receipt: Receipt) -> dict[str, object]:
     key_file = tenant.store.read()
     record = key_file.current_record
     return {

@@ -104,7 +104,7 @@ def metrics_token(ttl: Ttl = "90d", as_json: Json = False) -> None:
     show({"token": token}, as_json, token)
 
 
-def _period(whole: str | None, first: str | None, last: str | None, two_formats: bool) -> "Period":
+def _period(whole: str | None, first: str | None, last: str | None, two_formats: bool) -> Period:
     from keyturn.client.periods import Period
 
     if two_formats:
@@ -112,9 +112,7 @@ def _period(whole: str | None, first: str | None, last: str | None, two_formats:
     return Period.typed(whole, first, last, datetime.now(UTC))
 
 
-def _export(
-    period: "Period", names: list[str], rows: list["Row"], csv: bool, as_json: bool
-) -> None:
+def _export(period: Period, names: list[str], rows: list[Row], csv: bool, as_json: bool) -> None:
     from keyturn.client.periods import iso
     from keyturn.client.usage import COUNTS, total
 

@@ -55,7 +55,7 @@ def verify(
 
 
 def conclude(
-    verdict: "Verdict", as_json: bool, summary: str | None = None, notes: Sequence[str] = ()
+    verdict: Verdict, as_json: bool, summary: str | None = None, notes: Sequence[str] = ()
 ) -> NoReturn:
     from dataclasses import asdict
 

@@ -64,19 +64,19 @@ class Upload:
         return file
 
 
-def terms(tenant: "Tenant") -> Terms:
+def terms(tenant: Tenant) -> Terms:
     line, token = tenant.as_owner()
     return line.ask("/v1/adapters/terms", Terms, token=token)
 
 
-def listed(tenant: "Tenant") -> list[Listed]:
+def listed(tenant: Tenant) -> list[Listed]:
     line, token = tenant.as_owner()
     if not tenant.store.read().current_record.adapters.present:  # an erased tenant has no key
         return []
     return line.ask("/v1/adapters", Listing, token=token).adapters
 
 
-def add(tenant: "Tenant", name: str, upload: Upload, *, any_base: bool = False) -> Listed:
+def add(tenant: Tenant, name: str, upload: Upload, *, any_base: bool = False) -> Listed:
     """Or replace. Until the record is saved, which comes last, a failure changes nothing."""
     if not re.fullmatch(NAME, name):
         raise InputError(f"an adapter's name is {NAME_RULE}")
@@ -100,7 +100,7 @@ def add(tenant: "Tenant", name: str, upload: Upload, *, any_base: bool = False) 
     return found[named]
 
 
-def remove(tenant: "Tenant", name: str) -> None:
+def remove(tenant: Tenant, name: str) -> None:
     """`name` may be the id under which one with a missing file is listed."""
     tenant.visit()  # a removal overrules only what this copy has heard of
     candidates = name_id(tenant.store.read().keys.storage_key, name), name
@@ -110,11 +110,11 @@ def remove(tenant: "Tenant", name: str) -> None:
     _change(tenant, lambda holdings: holdings.removing(named))
 
 
-def _holdings(tenant: "Tenant") -> Holdings:
+def _holdings(tenant: Tenant) -> Holdings:
     return tenant.store.read().current_record.adapters
 
 
-def _change(tenant: "Tenant", change: Callable[[Holdings], Holdings]) -> None:
+def _change(tenant: Tenant, change: Callable[[Holdings], Holdings]) -> None:
     tenant.store.update(
         lambda mine: mine.with_record(
             mine.current_record.holding(change(mine.current_record.adapters))
@@ -128,7 +128,7 @@ def _change(tenant: "Tenant", change: Callable[[Holdings], Holdings]) -> None:
         ) from None
 
 
-def _send(tenant: "Tenant", lead: bytes, file: BinaryIO, offered: Terms) -> Stored:
+def _send(tenant: Tenant, lead: bytes, file: BinaryIO, offered: Terms) -> Stored:
     if (size := file.seek(0, os.SEEK_END)) > offered.max_bytes:
         raise KeyturnError(
             f"the adapter's size is {size:,} bytes, and this appliance takes "

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from pydantic import ConfigDict
 
@@ -28,10 +27,6 @@ from keyturn_policies.azure import KNOWN_ID_KEYS
 from keyturn_policies.hardware import AzureRules, HardwareRules, SnpRules, TdxRules
 from keyturn_policies.release import ReleasePolicy
 
-Arguments = ParamSpec("Arguments")
-Rules = TypeVar("Rules")
-Claimed = TypeVar("Claimed", bound=Document)
-
 # Looser than a tenant's defaults: an auditor's files may be old, and from anybody's machine.
 DEFAULT_SNP = SnpRules(signers=["vcek", "vlek"], alias_check=False)
 DEFAULT_AZURE = AzureRules(id_keys=KNOWN_ID_KEYS, alias_check=False)
@@ -41,7 +36,7 @@ class _Tables(HardwareRules):
     model_config = ConfigDict(extra="allow")  # the rest of a whole policy
 
 
-def _refusing(check: Callable[Arguments, Verdict]) -> Callable[Arguments, Verdict]:
+def _refusing[**Arguments](check: Callable[Arguments, Verdict]) -> Callable[Arguments, Verdict]:
     """A file that cannot be made into evidence is refused, as evidence that fails is."""
 
     @wraps(check)
@@ -133,13 +128,13 @@ def check_sigstore(artifact: Path, bundle: Path, signers: Signers | None) -> Ver
     return Verdict([Check("signature", True, signer)], signers)
 
 
-def _verdict(
+def _verdict[Claimed: Document](
     checks: list[Check], claims: Claimed | None, rules: Callable[[Claimed], list[Check]]
 ) -> Verdict:
     return Verdict(checks + (rules(claims) if claims else []), claims)
 
 
-def _rules(policy: Path | None, table: str, default: Rules) -> Rules:
+def _rules[Rules](policy: Path | None, table: str, default: Rules) -> Rules:
     if policy is None:
         return default
     tables = read_toml(expand(policy), _Tables)

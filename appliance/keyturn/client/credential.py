@@ -113,7 +113,7 @@ def _decode(line: str, origin: str) -> Credential:
         raise InputError(f"{origin} holds a damaged credential; was all of it copied?")
     try:
         return Credential.model_validate_json(body)
-    except (ValueError, BadSignature):
+    except ValueError, BadSignature:
         raise InputError(f"{origin} holds a credential that this keyturn cannot read") from None
 
 

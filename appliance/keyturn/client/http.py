@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx2
 from pydantic import BaseModel, ValidationError
@@ -14,8 +14,6 @@ from pydantic import BaseModel, ValidationError
 from keyturn.errors import ApiError, InputError, Unreachable
 
 TIMEOUT = httpx2.Timeout(60, connect=10)
-
-Client = TypeVar("Client", httpx2.Client, httpx2.AsyncClient)
 
 
 def appliance_url(text: str) -> str:
@@ -39,11 +37,13 @@ def pinned_context(certificate: bytes) -> ssl.SSLContext:
     return context
 
 
-def connect(kind: type[Client], **options: Any) -> Client:
+def connect[Client: (httpx2.Client, httpx2.AsyncClient)](
+    kind: type[Client], **options: Any
+) -> Client:
     """A client that honours HTTPS_PROXY."""
     try:
         return kind(**options)
-    except (ValueError, ImportError, httpx2.InvalidURL):
+    except ValueError, ImportError, httpx2.InvalidURL:
         raise InputError("a proxy variable, such as HTTPS_PROXY, is not http://HOST:PORT") from None
 
 

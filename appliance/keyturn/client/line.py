@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
 
 import httpx2
 from pydantic import BaseModel, ValidationError
@@ -12,8 +11,6 @@ from keyturn.client.keeper import Keeper
 from keyturn.client.verification import PolicySource, attest
 from keyturn.errors import KeyturnError, explain
 
-Answer = TypeVar("Answer", bound=BaseModel)
-
 
 class Line:
     def __init__(self, url: str, policy: PolicySource, keeper: Keeper | None = None) -> None:
@@ -21,7 +18,7 @@ class Line:
         context = pinned_context(self.attested.statement.tls_certificate)
         self._client = connect(httpx2.Client, verify=context)
 
-    def ask(
+    def ask[Answer: BaseModel](
         self,
         route: str,
         answer: type[Answer],
@@ -58,7 +55,7 @@ class Line:
         self._client.close()
 
 
-def answer_of(body: bytes, answer: type[Answer]) -> Answer:
+def answer_of[Answer: BaseModel](body: bytes, answer: type[Answer]) -> Answer:
     try:
         return answer.model_validate_json(body, extra="ignore")
     except ValidationError as error:

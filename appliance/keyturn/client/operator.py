@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
+from pydantic import BaseModel
+
 from keyturn import settings
 from keyturn.client.http import appliance_url
-from keyturn.client.line import Answer, Line
+from keyturn.client.line import Line
 from keyturn.client.verification import read_once
 from keyturn.errors import InputError, KeyturnError
 from keyturn.files import expand, home, read_json, write_json, write_text
@@ -103,7 +105,9 @@ class Console:
         unsigned = Order(gateway=gateway, command=command, arguments=arguments.model_dump())
         return unsigned.sign(self._key)
 
-    def order(self, command: str, arguments: Document, answer: type[Answer]) -> Answer:
+    def order[Answer: BaseModel](
+        self, command: str, arguments: Document, answer: type[Answer]
+    ) -> Answer:
         signed = SignedOrder(order=self.sign(command, arguments))
         return self.line.ask("/v1/operator", answer, signed)
 
@@ -136,7 +140,7 @@ class Console:
         return Invite(id=asked.invite, exp=_expiry(lifetime), **moved).sign(self._key), answer
 
 
-def order(
+def order[Answer: BaseModel](
     url: str, policy: Path, command: str, arguments: Document, answer: type[Answer]
 ) -> tuple[Answer, Statement]:
     """Verify the appliance, and have it obey."""

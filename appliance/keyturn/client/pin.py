@@ -5,11 +5,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Generic
 
 import httpx2
 
-from keyturn.client.http import Client, appliance_url, connect, pinned_context
+from keyturn.client.http import appliance_url, connect, pinned_context
 from keyturn.client.keeper import Keeper
 from keyturn.client.verification import Attested, PolicySource, attest
 from keyturn.errors import ApiError, AttestationRefused, InputError, Unreachable
@@ -19,12 +18,12 @@ LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100, keep
 
 
 @dataclass(frozen=True)
-class Channel(Generic[Client]):
+class Channel[Client: (httpx2.Client, httpx2.AsyncClient)]:
     attested: Attested
     client: Client
 
 
-class Pin(Generic[Client]):
+class Pin[Client: (httpx2.Client, httpx2.AsyncClient)]:
     def __init__(
         self,
         url: str,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio.to_thread
 import httpx2
@@ -18,8 +18,6 @@ from keyturn.files import expand
 
 TIMEOUT = httpx2.Timeout(600, connect=10)
 
-Argument = TypeVar("Argument")
-Result = TypeVar("Result")
 File = str | os.PathLike[str]
 
 
@@ -148,5 +146,7 @@ class AsyncTransport(httpx2.AsyncBaseTransport):
             await self.pin.last.client.aclose()
 
 
-async def _in_thread(call: Callable[[Argument], Result], argument: Argument) -> Result:
+async def _in_thread[Argument, Result](
+    call: Callable[[Argument], Result], argument: Argument
+) -> Result:
     return await anyio.to_thread.run_sync(call, argument, abandon_on_cancel=True)

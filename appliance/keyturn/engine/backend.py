@@ -27,7 +27,7 @@ class Backend(AttentionBackend):
         return "KEYTURN"
 
     @staticmethod
-    def get_impl_cls() -> type["Layer"]:
+    def get_impl_cls() -> type[Layer]:
         return Layer
 
     @staticmethod
@@ -121,7 +121,7 @@ class LatentBackend(Backend):
         return "KEYTURN_LATENT"
 
     @staticmethod
-    def get_impl_cls() -> type["Layer"]:
+    def get_impl_cls() -> type[Layer]:
         return LatentLayer
 
     @classmethod

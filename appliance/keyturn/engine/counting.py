@@ -54,12 +54,12 @@ def start(state: State) -> None:
 
     def generate_once_granted(
         prompt: Any, sampling: Any, request_id: str, **options: Any
-    ) -> AsyncGenerator[Any, None]:
+    ) -> AsyncGenerator[Any]:
         # vLLM calls this for all of a request's prompts before it reads from any.
         tally = current.get()
         tally.expect(len(prompt["prompt_token_ids"]), sampling.n, sampling.max_tokens)
 
-        async def outputs() -> AsyncGenerator[Any, None]:
+        async def outputs() -> AsyncGenerator[Any]:
             sampling.max_tokens = min(sampling.max_tokens, max(1, await tally.grant()))
             running[request_id] = tally
             try:
@@ -78,4 +78,4 @@ def start(state: State) -> None:
         return make_output(request, new_token_ids, *rest, **named)
 
     state.engine_client.generate = generate_once_granted
-    RequestState.make_request_output = count_and_make_output  # type: ignore[method-assign, assignment]
+    RequestState.make_request_output = count_and_make_output

@@ -21,7 +21,7 @@ DEFAULTS = {
 
 @dataclass(slots=True, eq=False)
 class _Job:
-    scheduler: "FairScheduler"
+    scheduler: FairScheduler
     request: Request
     tenant: str
     adapter: int | None

@@ -19,7 +19,7 @@ from keyturn_policies.ledger import Ledger
 from keyturn_policies.sharing import ITEM_TOKENS
 
 # By engine id. Calls from the server reach only the worker, which passes them on.
-schedulers: WeakValueDictionary[str, "Scheduler"] = WeakValueDictionary()
+schedulers: WeakValueDictionary[str, Scheduler] = WeakValueDictionary()
 
 
 class Scheduler(FairScheduler):

@@ -5,14 +5,12 @@ import hmac
 import secrets
 from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from keyturn.errors import stale_record
-
-Result = TypeVar("Result")
 
 
 class Core(Protocol):
@@ -41,7 +39,7 @@ class WorkingKey:
         await core.load_key(handle, key)
         return cls(core, handle)
 
-    async def run(self, request_id: str, work: Callable[[], Awaitable[Result]]) -> Result:
+    async def run[Result](self, request_id: str, work: Callable[[], Awaitable[Result]]) -> Result:
         """Do a request's work, or raise `stale_record` if the key is withdrawn first."""
         if self._withdrawn:
             raise stale_record()

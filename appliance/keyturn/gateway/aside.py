@@ -1,14 +1,11 @@
 """Slow work on the disk, kept off the one thread that serves every request."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import gevent
 
-Result = TypeVar("Result")
 
-
-def aside(work: Callable[[], Result]) -> Result:
+def aside[Result](work: Callable[[], Result]) -> Result:
     """Only the calling greenlet waits. `work` must not use the state's own connection."""
 
     def attempt() -> tuple[Result] | Exception:

@@ -39,7 +39,7 @@ class Departures:
                 self.see_off(tenant)
         except ApiError:
             return False
-        except (OSError, sqlite3.Error):
+        except OSError, sqlite3.Error:
             logging.getLogger("keyturn").exception("cannot clear away a tenant that has left")
             return False
         return True

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 from flask import request
 
@@ -14,8 +13,6 @@ from keyturn.gateway.state import State
 from keyturn.protocol.tokens import Token
 from keyturn.runtime import Runtime
 from keyturn.settings import Settings
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,9 @@ class Desk:
         self.access.authorize(token)
         return token
 
-    def as_tenant(self, token: Token, ask_engine: Callable[[dict[str, str]], Result]) -> Result:
+    def as_tenant[Result](
+        self, token: Token, ask_engine: Callable[[dict[str, str]], Result]
+    ) -> Result:
         """Asks again if the record has changed, as when a rotation ends the request."""
         while True:
             try:

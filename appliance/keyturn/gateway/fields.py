@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
-T = TypeVar("T")
+T = TypeVar("T")  # pydantic would ignore `exclude` in a `type` statement
 Dropped = Annotated[T | None, Field(exclude=True)]  # checked, and kept from the engine
 
 

@@ -106,7 +106,7 @@ class Ledger:
         entry.requests = 1
         entry.prompt_tokens, entry.completion_tokens = prompt_tokens, completion_tokens
         before = self.unwritten.get(entry.place, (0,) * len(COUNTS))
-        self.unwritten[entry.place] = tuple(map(add, before, more))
+        self.unwritten[entry.place] = tuple(map(add, before, more, strict=True))
         if self._retry is None:
             self.write()
 

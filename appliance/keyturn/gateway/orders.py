@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import gevent
 from flask import Flask, Response, request
@@ -19,7 +19,6 @@ from keyturn.runtime import call
 from keyturn_attestation.claims import Document
 
 Command = Callable[[Desk, Arguments], Document]
-Asked = TypeVar("Asked", bound=Document)
 
 
 def _sharing(desk: Desk, arguments: Arguments) -> Pooling:
@@ -62,7 +61,7 @@ def attach(app: Flask, desk: Desk, commands: Mapping[str, Command]) -> None:
         return transfer.restore(desk, bearer_order(desk, "restore", RestoreArguments)).model_dump()
 
 
-def bearer_order(desk: Desk, command: str, arguments: type[Asked]) -> Asked:
+def bearer_order[Asked: Document](desk: Desk, command: str, arguments: type[Asked]) -> Asked:
     """For a route whose body or answer is a file, and whose order is in `Authorization`."""
     text = request.headers.get("authorization", "").partition(" ")[2]
     order = SignedOrder(order=text).verify(desk.operator, desk.tls_certificate)

@@ -2,7 +2,6 @@
 
 import logging
 import sqlite3
-from typing import TypeVar
 
 from flask import Response, jsonify, request
 from pydantic import BaseModel, ValidationError
@@ -14,7 +13,6 @@ from keyturn.protocol.limits import Limit
 
 JSON = "application/json"
 
-Body = TypeVar("Body", bound=BaseModel)
 
 log = logging.getLogger("keyturn")
 
@@ -29,7 +27,7 @@ def body(limit: Limit) -> bytes:
     raise limit.refusal()
 
 
-def document(schema: type[Body], limit: Limit) -> Body:
+def document[Body: BaseModel](schema: type[Body], limit: Limit) -> Body:
     try:
         return schema.model_validate_json(body(limit))
     except ValidationError as error:

@@ -50,7 +50,7 @@ class Member:
     chunks: Iterable[bytes]
 
     @classmethod
-    def of(cls, name: str, content: bytes) -> "Member":
+    def of(cls, name: str, content: bytes) -> Member:
         return cls(name, len(content), [content])
 
 

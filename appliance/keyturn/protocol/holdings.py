@@ -54,7 +54,7 @@ class Holdings(Document):
     def next_serial(self) -> int:
         return max([self.floor, *map(serial_of, self.versions.values())]) + 1
 
-    def merge(self, other: "Holdings") -> "Holdings":
+    def merge(self, other: Holdings) -> Holdings:
         floor = max(self.floor, other.floor)
         versions = {
             name: max(self.version_of(name), other.version_of(name))
@@ -63,13 +63,13 @@ class Holdings(Document):
         listed = {name: held for name, held in versions.items() if held != version(floor)}
         return Holdings(floor=floor, versions=listed)
 
-    def covers(self, other: "Holdings") -> bool:
+    def covers(self, other: Holdings) -> bool:
         return self.merge(other) == self.merge(self)
 
-    def adding(self, name_id: str, stored: str) -> "Holdings":
+    def adding(self, name_id: str, stored: str) -> Holdings:
         return self.merge(Holdings(versions={name_id: stored}))
 
-    def removing(self, name_id: str) -> "Holdings":
+    def removing(self, name_id: str) -> Holdings:
         """Old removals sink into the floor, so that names which come and go do not fill it."""
         versions = self.versions | {name_id: version(self.next_serial)}
         removals = sorted(held for held in versions.values() if held.endswith("removed"))
@@ -79,7 +79,7 @@ class Holdings(Document):
             versions={name: held for name, held in sorted(versions.items()) if held not in sunk},
         )
 
-    def emptied(self) -> "Holdings":
+    def emptied(self) -> Holdings:
         return Holdings(floor=self.next_serial) if self.versions else self
 
 

@@ -42,7 +42,7 @@ class Revocations(Document):
     def revokes(self, token: Token) -> bool:
         return issued_ms(token.jti) <= self.until_ms(token.uid) or token.jti in self.tokens
 
-    def merge(self, other: "Revocations") -> "Revocations":
+    def merge(self, other: Revocations) -> Revocations:
         floor = max(self.all_until_ms, other.all_until_ms)
         users = {
             user: max(self.until_ms(user), other.until_ms(user))
@@ -55,7 +55,7 @@ class Revocations(Document):
             credentials=max(self.credentials, other.credentials),
         )
 
-    def covers(self, other: "Revocations") -> bool:
+    def covers(self, other: Revocations) -> bool:
         return self.merge(other) == self.merge(self)
 
 
@@ -75,7 +75,7 @@ class Record(Signed):
     choices: Lineage = Field(default=[], exclude_if=not_)  # of `sharing` and `accepted`
     adapters: Holdings = Field(default_factory=lambda: NONE, exclude_if=lambda held: held == NONE)
 
-    def may_replace(self, held: "Record") -> bool:
+    def may_replace(self, held: Record) -> bool:
         """A higher number is not enough: it may come from a copy that missed a change."""
         return self == held or (
             self.number > held.number
@@ -112,14 +112,14 @@ class Record(Signed):
         merged["revocations"] = newer.revocations.merge(older.revocations)
         return newer.model_copy(update=merged).holding(newer.adapters.merge(older.adapters))
 
-    def _merged_generation(self, other: "Record") -> dict[str, object]:
+    def _merged_generation(self, other: Record) -> dict[str, object]:
         for ahead, behind in (self, other), (other, self):
             if ahead._descends_from(behind):
                 return ahead._generation()
         # Each has a change that the other missed, and only a new key honours both.
         return _generation_after(self, other, erased=self.erased or other.erased)
 
-    def _merged_choice(self, other: "Record") -> dict[str, object]:
+    def _merged_choice(self, other: Record) -> dict[str, object]:
         for ahead, behind in (self, other), (other, self):
             if ahead._chose_after(behind):
                 return ahead._choice()
@@ -135,7 +135,7 @@ class Record(Signed):
     def _generation(self) -> dict[str, object]:
         return {"generation": self.generation, "erased": self.erased, "lineage": self.lineage}
 
-    def _descends_from(self, other: "Record") -> bool:
+    def _descends_from(self, other: Record) -> bool:
         if self.generation == other.generation:
             return self._generation() == other._generation()
         return self.generation > other.generation and {*other.lineage[:1]} <= {*self.lineage}
@@ -143,7 +143,7 @@ class Record(Signed):
     def _choice(self) -> dict[str, object]:
         return {"sharing": self.sharing, "accepted": self.accepted, "choices": self.choices}
 
-    def _chose_after(self, other: "Record") -> bool:
+    def _chose_after(self, other: Record) -> bool:
         if self.choices[:1] == other.choices[:1]:
             return self._choice() == other._choice()
         return {*other.choices[:1]} <= {*self.choices}

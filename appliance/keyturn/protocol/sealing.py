@@ -51,7 +51,7 @@ class ReleaseKey:
         try:
             plain = _SUITE.decrypt(sealed, self._private, _context(tenant, statement))
             return TenantKeys.model_validate_json(plain)
-        except (InvalidTag, ValueError):
+        except InvalidTag, ValueError:
             raise ApiError(400, "invalid_release", "The sealed keys cannot be opened.") from None
 
 

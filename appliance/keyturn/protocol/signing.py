@@ -49,7 +49,7 @@ class Signed(Document):
             if signed["header"].get("typ") != cls.kind or not VISIT.allows(signed["payload"]):
                 raise BadSignature
             return cls.model_validate_json(signed["payload"])
-        except (jwt.PyJWTError, ValueError, RecursionError):
+        except jwt.PyJWTError, ValueError, RecursionError:
             raise BadSignature from None
 
 

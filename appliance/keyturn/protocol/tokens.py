@@ -70,7 +70,7 @@ def open_name(identity: bytes, uid: str, label: str) -> str | None:
     try:
         padded = _names(identity).decrypt(base64.b64decode(label), [uid.encode()])
         return padded.rstrip(b"\0").decode()
-    except (InvalidTag, ValueError):
+    except InvalidTag, ValueError:
         return None
 
 

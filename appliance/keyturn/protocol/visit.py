@@ -46,7 +46,7 @@ class Visit(Document):
             record = Record.verify(Proof.unverified(self.proof).record, self.identity)
             proof = Proof.verify(self.proof, record.releaser)
             statement = Statement.model_validate_json(proof.statement)
-        except (BadSignature, ValidationError):
+        except BadSignature, ValidationError:
             raise ApiError(401, "invalid_signature", "The tenant's signature fails.") from None
         return VerifiedVisit(tenant_id(self.identity), proof, record, statement)
 

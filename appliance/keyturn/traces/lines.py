@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from keyturn.errors import InputError, explain
-from keyturn.files import Model
 
 MAX_LINES = 5_000_000
 MAX_LINE_LENGTH = 1 << 20
@@ -35,7 +34,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise InputError(f"{path} is neither UTF-8 text nor named .gz; save it as UTF-8") from None
 
 
-def records(path: Path, shape: type[Model], advice: str) -> Iterator[Model]:
+def records[Model: BaseModel](path: Path, shape: type[Model], advice: str) -> Iterator[Model]:
     """JSON Lines. A fault in the first record suggests the wrong kind of file, and gets advice."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. {advice}")

@@ -43,12 +43,12 @@ def plot(bill: Bill, path: Path) -> None:
         figure.legend(handles=rates.lines, loc="outside right upper", frameon=False)
 
 
-def draw_rates(axes: "Axes", bill: Bill) -> None:
+def draw_rates(axes: Axes, bill: Bill) -> None:
     _draw(axes, bill, "rate", 100)
     axes.set(ylabel="Blocks that hit (%)", ylim=(0, 100))
 
 
-def _draw(axes: "Axes", bill: Bill, field: str, scale: float) -> None:
+def _draw(axes: Axes, bill: Bill, field: str, scale: float) -> None:
     for name, entry in bill.items():
         values = [scale * tenth[field] for tenth in entry["by_tenth"]]
         axes.plot(TENTHS, values, STROKES[name.split()[0]], label=name, ms=4, clip_on=False)
@@ -58,5 +58,6 @@ def _draw(axes: "Axes", bill: Bill, field: str, scale: float) -> None:
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)])
+        for name, *cells in rows
     )

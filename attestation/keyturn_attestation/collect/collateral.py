@@ -6,7 +6,7 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NoReturn, TypeVar, cast
+from typing import Literal, NoReturn, cast
 
 from keyturn_attestation.claims import Document, Roots
 from keyturn_attestation.collect.amd import Chip
@@ -22,7 +22,6 @@ CHECK_SECONDS = 30
 MAX_SUBJECTS = 32  # the host can keep changing the TCB that it reports
 NEEDS_FILE = "needs.json"
 
-Part = TypeVar("Part", bound=CpuEvidence | GpuEvidence)
 
 log = logging.getLogger("keyturn")
 
@@ -54,7 +53,7 @@ class Collateral:
         """What could not be refreshed or saved, though a current copy is at hand."""
         return list(dict.fromkeys(filter(None, self._store.troubles.values())))
 
-    def complete(self, bare: Part) -> Part:
+    def complete[Part: CpuEvidence | GpuEvidence](self, bare: Part) -> Part:
         """It waits for a vendor only the first time that it meets a chip, TCB or driver."""
         identity = _needs_of(bare).identity
         subject = self._subjects.get(identity)

@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from keyturn_attestation.claims import Check, Platform
 from keyturn_attestation.collect import tsm
@@ -33,8 +32,6 @@ NO_VM = (
     "this is no confidential VM (it has no /dev/sev-guest, /dev/tdx_guest or Azure vTPM; "
     "on one, load the sev-guest or tdx-guest module)"
 )
-
-Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -102,7 +99,7 @@ def detect(root: Path) -> Platform | None:
     return None
 
 
-def _need(name: str, action: Callable[[Found], str], found: Found | None) -> Check:
+def _need[Found](name: str, action: Callable[[Found], str], found: Found | None) -> Check:
     if found is None:
         return Check(name, None, "needs the above")
     try:

@@ -7,7 +7,7 @@ import base64
 import codecs
 import hashlib
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import Literal
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
@@ -23,8 +23,6 @@ from keyturn_attestation.errors import InvalidEvidence
 MAX_JSON_BYTES = 256 << 10
 IN_TOTO = "application/vnd.in-toto+json"
 CURVE_HASHES = {256: hashes.SHA256(), 384: hashes.SHA384(), 521: hashes.SHA512()}
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class _Part(Document):
@@ -117,7 +115,7 @@ def key_hint(key: PublicKeyTypes) -> str:
     return base64.b64encode(hashlib.sha256(der).digest()).decode()
 
 
-def read_json(subject: str, data: bytes, model: type[Model]) -> Model:
+def read_json[Model: BaseModel](subject: str, data: bytes, model: type[Model]) -> Model:
     if len(data) > MAX_JSON_BYTES:
         raise InvalidEvidence(f"{subject} is larger than {MAX_JSON_BYTES >> 10} KiB")
     try:

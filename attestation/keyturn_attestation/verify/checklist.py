@@ -1,17 +1,13 @@
 """Running a verifier's checks, so that a refusal can name every one that failed."""
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 from keyturn_attestation.claims import Check
 from keyturn_attestation.errors import InvalidEvidence, NotGiven
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
 
 class Checklist(list[Check]):
-    def check(
+    def check[**Arguments](
         self,
         name: str,
         action: Callable[Arguments, str],
@@ -24,7 +20,7 @@ class Checklist(list[Check]):
             self.append(Check(name, True, detail))
         return detail is not None
 
-    def attempt(
+    def attempt[**Arguments, Result](
         self,
         name: str,
         action: Callable[Arguments, Result],

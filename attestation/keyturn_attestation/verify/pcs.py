@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import dcap_qvl  # type: ignore[import-untyped]
 from cryptography import x509
@@ -63,9 +63,6 @@ class TcbInfo(Issued):
     tcb_levels: Annotated[list[_Level], Field(min_length=1)]
 
 
-Kind = TypeVar("Kind", bound=Issued)
-
-
 def verify(
     text: str, pck_chain: Sequence[x509.Certificate], roots: Roots, at: datetime
 ) -> tuple[dcap_qvl.QuoteCollateralV3, TcbInfo, Issued]:
@@ -111,7 +108,7 @@ def verify(
     return checked, tcb_info, identity
 
 
-def verify_signed(
+def verify_signed[Kind: Issued](
     subject: str,
     model: type[Kind],
     text: str,

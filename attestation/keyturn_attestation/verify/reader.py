@@ -29,5 +29,5 @@ class Reader:
     def sized(self, length_size: int) -> bytes:
         return self.take(self.number(length_size))
 
-    def nested(self, length_size: int) -> "Reader":
+    def nested(self, length_size: int) -> Reader:
         return Reader(self.sized(length_size), self.subject, self.order)

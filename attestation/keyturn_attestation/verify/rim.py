@@ -151,7 +151,7 @@ def _measurements(tag: etree._Element) -> dict[int, list[bytes]]:
                 int(resource.attrib[n]) for n in ("index", "size", "alternatives")
             )
             values = [bytes.fromhex(str(resource.attrib[f"{HASH}{n}"])) for n in range(count)]
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise InvalidEvidence("the RIM has a malformed measurement") from None
         if index in active or {len(value) for value in values} != {size}:
             raise InvalidEvidence(

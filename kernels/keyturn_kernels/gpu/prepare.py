@@ -52,5 +52,15 @@ def prepare(
     else:
         number -= task_count
         rotate_queries(
-            number, tokens, pool, step, sequences, queries, rotated, head_tile, form, heads, decoding
+            number,
+            tokens,
+            pool,
+            step,
+            sequences,
+            queries,
+            rotated,
+            head_tile,
+            form,
+            heads,
+            decoding,
         )

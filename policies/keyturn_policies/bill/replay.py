@@ -84,7 +84,7 @@ def replay(trace: Trace, terms: Terms) -> Outcome:
             hit[rank] += shared + own
             peak = max(peak, parked.size + sharing.size)
             if place in censuses:
-                held = list(map(add, held, map(parked.held_by, ranks.values())))
+                held = list(map(add, held, map(parked.held_by, ranks.values()), strict=True))
                 pooled += sharing.size
 
     return Outcome(

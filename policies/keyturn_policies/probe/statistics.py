@@ -18,7 +18,7 @@ class Tally:
     withheld: int = 0
     yes_when_withheld: int = 0
 
-    def after(self, *, sent: bool, yes: bool) -> "Tally":
+    def after(self, *, sent: bool, yes: bool) -> Tally:
         """With one more game."""
         return Tally(
             self.sent + sent,

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import httpx2
 
@@ -31,8 +31,6 @@ LIFETIME = 86_400  # of invites and tokens
 VISITS_AT_ONCE = 4
 MAX_DRAWS = 10**6
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 log = logging.getLogger("keyturn")
 
@@ -165,7 +163,9 @@ def ground_seed(q: float, sponsor: bool) -> bytes:
     raise KeyturnError(f"at q = {q:g}, the sponsor coin fell the same way for {MAX_DRAWS:,} seeds")
 
 
-def _for_each(action: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def _for_each[Item, Result](
+    action: Callable[[Item], Result], items: Iterable[Item]
+) -> list[Result]:
     """After an error or Ctrl-C, those under way finish and the rest never start."""
     with ThreadPoolExecutor(VISITS_AT_ONCE) as pool:
         return list(pool.map(action, items))

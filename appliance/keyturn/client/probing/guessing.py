@@ -6,21 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import sqrt
 from statistics import median
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self
 
 from keyturn_policies.probe.statistics import Curve
 
 RECENT_PAIRS = 5
 GAMES_A_PAIR = 5
 
-Step = TypeVar("Step")
 Seen = dict[str, float]  # times in ms, by what was timed
 
 
 class Track(Protocol):
     """Shows progress through some steps as they are taken."""
 
-    def __call__(self, steps: Sequence[Step], title: str, /) -> Iterable[Step]: ...
+    def __call__[Step](self, steps: Sequence[Step], title: str, /) -> Iterable[Step]: ...
 
 
 @dataclass(frozen=True)
@@ -84,6 +83,6 @@ def worlds(games: int) -> list[bool]:
     return shuffled(game % 2 == 0 for game in range(games))
 
 
-def shuffled(steps: Iterable[Step]) -> list[Step]:
+def shuffled[Step](steps: Iterable[Step]) -> list[Step]:
     listed = list(steps)
     return random.sample(listed, len(listed))

@@ -55,7 +55,7 @@ class Stopwatch:
         ms = max(ms for ms, event in events if event.choices)
         return Answer(ms, usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens)
 
-    def stream(self, guest: Guest) -> Generator[float, None, None]:
+    def stream(self, guest: Guest) -> Generator[float]:
         """The time in ms of each token of an answer that lasts until this is closed."""
         for ms, _ in self._events(guest, messages=[QUESTION], logit_bias={PLAIN_TOKEN: 100}):
             yield ms
@@ -63,9 +63,7 @@ class Stopwatch:
     def wait(self, ms: float) -> None:
         time.sleep(ms / 1000)
 
-    def _events(
-        self, guest: Guest, **fields: object
-    ) -> Generator[tuple[float, _Event], None, None]:
+    def _events(self, guest: Guest, **fields: object) -> Generator[tuple[float, _Event]]:
         body = {"model": self._model, "stream": True, "temperature": 0, **fields}
         headers = {"authorization": f"Bearer {guest.token}"}
         post = partial(

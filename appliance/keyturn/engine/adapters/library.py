@@ -100,7 +100,7 @@ class Library:
                 await self._send(Reading(self._chunks(reader), self.base), resident)
             finally:
                 self.shelf.run(reader.close)  # which would wait here for a read that hangs
-        except (Damaged, OSError):
+        except Damaged, OSError:
             raise _unusable(
                 "its file is missing or damaged. Add it again, or have the operator restore it"
             ) from None

@@ -18,7 +18,7 @@ class Resident:
     number: int  # by which the worker knows it; never used again
     size: int = 0
     users: int = 0
-    loading: "asyncio.Future[None]" = field(init=False)
+    loading: asyncio.Future[None] = field(init=False)
 
 
 class Residents:

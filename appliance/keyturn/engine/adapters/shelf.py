@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import product
 from pathlib import Path
-from typing import TypeVar
 
 from keyturn.engine.adapters.envelope import Address, Damaged, Label, Reader, Writer
 from keyturn.engine.keyring import Holder
@@ -30,8 +29,6 @@ MAX_WAITING = 4
 WAITING_SECONDS = 7 * 86_400
 _FILE = re.compile(f"({NAME_ID})-({VERSION})({re.escape(WAITING)})?")
 
-Result = TypeVar("Result")
-
 
 class Shelf:
     """Its methods wait for the disk, and so are for `run`."""
@@ -41,10 +38,10 @@ class Shelf:
         self._threads = ThreadPoolExecutor(4)  # of its own, so that a hung disk stops nothing else
         shutil.rmtree(self._drafts, ignore_errors=True)
 
-    def run(self, work: Callable[..., Result], *args: object) -> asyncio.Future[Result]:
+    def run[Result](self, work: Callable[..., Result], *args: object) -> asyncio.Future[Result]:
         return asyncio.wrap_future(self._threads.submit(work, *args))
 
-    def draft(self, holder: Holder, name_id: str, label: Label) -> "Draft":
+    def draft(self, holder: Holder, name_id: str, label: Label) -> Draft:
         serial = holder.adapters.next_serial
         address = Address(holder.storage_keys[-1], holder.tenant, name_id, serial)
         return Draft(private_folder(self._drafts), self._folder / holder.tenant, address, label)

@@ -26,7 +26,7 @@ class Reply:
         return to_json(answer, inf_nan_mode="null")
 
     async def events(
-        self, vllms: AsyncGenerator[str, None], failure: Callable[[Json], Exception]
+        self, vllms: AsyncGenerator[str], failure: Callable[[Json], Exception]
     ) -> AsyncIterator[bytes]:
         async with aclosing(vllms):
             async for event in vllms:

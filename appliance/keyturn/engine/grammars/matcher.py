@@ -22,7 +22,7 @@ class Nursery:
         self._setup = setup
         self.process: subprocess.Popen[bytes] | None = None
 
-    def match(self, spec: str, ends: Set[int]) -> "Matcher":
+    def match(self, spec: str, ends: Set[int]) -> Matcher:
         """`ends` are the tokens that end the answer, and so may follow only a whole one."""
         if self.process is None or self.process.poll() is not None:
             self._start()

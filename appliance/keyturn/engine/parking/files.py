@@ -50,7 +50,7 @@ class Files:
             finally:
                 os.close(file)
             cipher.decrypt_into(name, sealed, None, into)
-        except (OSError, InvalidTag, ValueError):
+        except OSError, InvalidTag, ValueError:
             return False
         return True
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import accumulate, takewhile
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from keyturn.engine.parking.files import Files
 from keyturn.engine.parking.runs import Blocks, Run
 
 STAGING_BYTES = 256 << 20  # for all that is on its way to the device, or else one request's blocks
-
-Result = TypeVar("Result")
 
 
 class Piece(NamedTuple):
@@ -33,7 +31,7 @@ class Reader:
         self._from_ram, self._from_disk, self._openers = map(ThreadPoolExecutor, (2, 2, 4))
         self._spare: deque[Blocks] = deque(maxlen=1)
 
-    def fetch(
+    def fetch[Result](
         self, pieces: Sequence[Piece], copied: Future[None], then: Callable[[Blocks], Result]
     ) -> Future[Result]:
         """Gives `then` the blocks up to the first that cannot be read. Once `copied` is done,

@@ -12,7 +12,7 @@ from functools import partial
 from math import inf
 
 from keyturn.engine.parking.files import NAME_BYTES, Files
-from keyturn.engine.parking.reader import Piece, Reader, Result
+from keyturn.engine.parking.reader import Piece, Reader
 from keyturn.engine.parking.runs import Blocks, Index, Run, digests_of
 from keyturn.runtime import delete_parked
 from keyturn.settings import ParkingSettings
@@ -100,7 +100,9 @@ class Store:
             pieces.append(Piece(run, range(max(start, places.start) + shift, places.stop + shift)))
         return pieces
 
-    def fetch(self, pieces: Sequence[Piece], then: Callable[[Blocks], Result]) -> Future[Result]:
+    def fetch[Result](
+        self, pieces: Sequence[Piece], then: Callable[[Blocks], Result]
+    ) -> Future[Result]:
         return self._reader.fetch(pieces, self._copied, then)
 
     def expire(self, now: float) -> None:

@@ -28,7 +28,7 @@ def check(backup: sqlite3.Connection) -> None:
         if backup.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
             raise invalid_backup("its state is damaged")
         _check_rows(backup)
-    except (sqlite3.Error, ValueError):
+    except sqlite3.Error, ValueError:
         raise invalid_backup("its state is damaged") from None
 
 
