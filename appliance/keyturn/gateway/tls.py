@@ -10,6 +10,8 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from keyturn.memory_files import memory_file
+
 
 class TlsIdentity:
     def __init__(self) -> None:
@@ -30,7 +32,7 @@ class TlsIdentity:
         )
         self.certificate = certificate.public_bytes(Encoding.DER)
         # OpenSSL wants a file name. This file exists in memory only.
-        descriptor = os.memfd_create("tls")
+        descriptor = memory_file()
         os.write(descriptor, certificate.public_bytes(Encoding.PEM))
         os.write(descriptor, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
         self.file = f"/proc/self/fd/{descriptor}"

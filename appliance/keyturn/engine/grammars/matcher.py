@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 
 from keyturn.engine.grammars.spec import Setup
+from keyturn.memory_files import memory_file
 
 MASK, REFUSED = b"M", b"R"
 TOO_COSTLY = "it takes too much time or memory"
@@ -95,7 +96,7 @@ def _pair() -> tuple[socket.socket, socket.socket]:
 @contextmanager
 def _file(text: str) -> Iterator[int]:
     """In memory. Unlike a pipe, it takes any amount with no reader to wait for."""
-    with os.fdopen(os.memfd_create("grammar"), "wb") as file:
+    with os.fdopen(memory_file(), "wb") as file:
         file.write(text.encode())
         file.flush()
         yield file.fileno()
