@@ -31,8 +31,10 @@ def link_model(model: str, base: Path, target: Path, revision: str | None = None
 
 def _download(model: str, revision: str | None) -> Path:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    # Some mirrors ask for an endless timeout, and httpcore2 overflows on one of over 24 days.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86_400)
     logging.getLogger("keyturn").info("fetching %s", model)
     try:
         return Path(
