@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from keyturn.client import backups, operator
 from keyturn.client.keyfile import KeyFile
 from keyturn.errors import ApiError
+from keyturn.gateway.backups import transfer
 from keyturn.gateway.backups.restoring import restore_from
 from keyturn.gateway.state import State
 from keyturn.protocol.backup import STATE, BackupArguments, Member, RestoreArguments, pack, unpack
@@ -26,6 +27,7 @@ from tests.support.models import placeholder_model
 from tests.support.office import Office
 
 FOLDER = f"adapters/{'0' * 64}"
+NAME = file_name("a" * 32, version(1, "f" * 64))
 
 
 @pytest.fixture(scope="module")
@@ -191,7 +193,7 @@ def test_only_what_the_operator_has_signed_for_is_restored(host, office, file):
         assert cause in office.run("restore", file, status=2)
 
 
-SAMPLE = packed({STATE: b"state", f"{FOLDER}/{'f' * 110}": b"sealed" * 100})
+SAMPLE = packed({STATE: b"state", f"{FOLDER}/{NAME}": b"sealed" * 100})
 
 
 @given(st.integers(0, len(SAMPLE) - 1), st.integers(1, 255))
@@ -203,7 +205,9 @@ def test_any_cut_or_changed_byte_is_noticed(place, change):
 
 
 @pytest.mark.parametrize(
-    "name", ["/etc/x", "../x", f"{FOLDER}/..", f"{FOLDER}/a/b", "adapters/../x", f"{STATE}-wal"]
+    "name",
+    ["/etc/x", "../x", "adapters/../x", f"{STATE}-wal"]
+    + [f"{FOLDER}/{name}" for name in ("..", "a/b", "code.py", f"{NAME}.pth")],
 )
 def test_a_backup_names_no_other_path(name):
     assert len(unpacked(SAMPLE)) == 2
@@ -218,6 +222,30 @@ def test_a_backup_holds_no_link():
         archive.addfile(member)
     with pytest.raises(ApiError, match="damaged"):
         next(unpack([SAMPLE[:1024], link.getvalue()]))
+
+
+def test_a_link_in_the_snapshots_place_is_not_read(tmp_path):
+    def members():
+        return [b"".join(each.chunks) for each in transfer._files(snapshot, tmp_path, [])]
+
+    (secret := tmp_path / "secret").write_bytes(b"the VM's own")
+    (snapshot := tmp_path / STATE).symlink_to(secret)
+    with pytest.raises(OSError, match="symbolic links"):
+        members()
+    secret.replace(snapshot)
+    assert members() == [b"the VM's own"]
+
+
+@pytest.mark.parametrize("name", [STATE, f"{FOLDER}/{NAME}"])
+def test_a_link_in_an_uploads_place_is_not_written_to(tmp_path, name):
+    (own := tmp_path / "own").write_text("the VM's own")
+    (tmp_path / FOLDER).mkdir(parents=True)
+    (link := tmp_path / name).symlink_to(own)
+    with pytest.raises(ApiError, match="twice"):
+        transfer._save([Member.of(name, b"uploaded")], tmp_path)
+    link.unlink()
+    transfer._save([Member.of(name, b"uploaded")], tmp_path)
+    assert (own.read_text(), link.read_text()) == ("the VM's own", "uploaded")
 
 
 class Scene:

@@ -13,11 +13,13 @@ from itertools import chain
 from pydantic import Field
 
 from keyturn.errors import ApiError
+from keyturn.protocol import holdings
 from keyturn_attestation.claims import Document
 
 VERSION = 1
 STATE = "state.db"
-ADAPTER = re.compile("adapters/[0-9a-f]{64}/[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+# No freer than this: through a folder that the host has made a link, `x.pth` could become code.
+ADAPTER = re.compile(f"adapters/[0-9a-f]{{64}}/{holdings.FILE.pattern}")
 MEDIA_TYPE = "application/x-tar"
 CHUNK = 1 << 18
 

@@ -1,5 +1,6 @@
 """Which adapters a tenant has, as its record says it: with no name, and in a form that merges."""
 
+import re
 from typing import Annotated
 
 from pydantic import Field
@@ -12,6 +13,7 @@ NAME_ID = "[0-9a-f]{32}"  # a keyed pseudonym of an adapter's name
 # A serial number, then the encrypted file's SHA-256. Of two versions, the later sorts higher.
 VERSION = "[0-9a-f]{8}-(?:[0-9a-f]{64}|removed)"
 WAITING = ".new"  # ends a file's name until a record has named it
+FILE = re.compile(f"({NAME_ID})-({VERSION})({re.escape(WAITING)})?")
 
 NameId = Annotated[str, Field(pattern=f"^{NAME_ID}$")]
 Version = Annotated[str, Field(pattern=f"^{VERSION}$")]

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import secrets
 import shutil
 import time
@@ -16,8 +15,7 @@ from keyturn.engine.adapters.envelope import Address, Damaged, Label, Reader, Wr
 from keyturn.engine.keyring import Holder
 from keyturn.files import private_folder, sync
 from keyturn.protocol.holdings import (
-    NAME_ID,
-    VERSION,
+    FILE,
     WAITING,
     Holdings,
     file_name,
@@ -27,7 +25,6 @@ from keyturn.protocol.holdings import (
 
 MAX_WAITING = 4
 WAITING_SECONDS = 7 * 86_400
-_FILE = re.compile(f"({NAME_ID})-({VERSION})({re.escape(WAITING)})?")
 
 
 class Shelf:
@@ -74,7 +71,7 @@ class Shelf:
         waiting = []
         for path in _files(self._folder / tenant):
             with suppress(OSError):
-                if match := _FILE.fullmatch(path.name):
+                if match := FILE.fullmatch(path.name):
                     stored, held = match[2], holdings.version_of(match[1])
                     if stored < held:
                         path.unlink()

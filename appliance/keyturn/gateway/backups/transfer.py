@@ -1,4 +1,8 @@
-"""A backup's way out of the gateway, and back in."""
+"""A backup's way out of the gateway, and back in.
+
+The host owns these folders, and can put a link in any file's place at any time. None may lead a
+read or a write to the VM's own files, among which is the TLS key.
+"""
 
 import errno
 import hashlib
@@ -37,6 +41,7 @@ from keyturn.protocol.holdings import WAITING
 
 SCRATCH = ".backups"  # among the adapters, so that a file moves into place without a copy
 SPARE_BYTES = 64 << 20  # of the disk, for the state's own writes
+NO_LINK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def clear_scratch(desk: Desk) -> None:
@@ -56,15 +61,22 @@ def backup(desk: Desk) -> Response:
 
 def restore(desk: Desk, signed: RestoreArguments) -> Restored:
     with _scratch(desk, signed.size) as scratch:
-        for member in unpack(_politely(_upload(signed))):
-            private_folder((path := scratch / member.name).parent)
-            with open(path, "wb", opener=partial(os.open, mode=0o600)) as file:
-                file.writelines(member.chunks)
+        _save(unpack(_politely(_upload(signed))), scratch)
         with desk.departures.lock:
             restored = aside(partial(restore_from, scratch, desk.state.path, desk.runtime.adapters))
             desk.state.reload()
     desk.departures.finish()
     return restored
+
+
+def _save(members: Iterable[Member], scratch: Path) -> None:
+    for member in members:
+        private_folder((path := scratch / member.name).parent)
+        try:
+            with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+                file.writelines(member.chunks)
+        except FileExistsError:
+            raise invalid_backup("it holds a file twice") from None
 
 
 @contextmanager
@@ -92,7 +104,7 @@ def _snapshot(state: Path, copy: Path) -> list[str]:
 
 
 def _files(state: Path, adapters: Path, tenants: list[str]) -> Iterator[Member]:
-    with state.open("rb") as snapshot:
+    with os.fdopen(os.open(state, NO_LINK), "rb") as snapshot:
         yield _member(STATE, snapshot)
     for tenant in sorted(aside(lambda: {path.name for path in adapters.iterdir()} & {*tenants})):
         with ExitStack() as opened:
@@ -101,20 +113,16 @@ def _files(state: Path, adapters: Path, tenants: list[str]) -> Iterator[Member]:
 
 
 def _open_all(folder: Path, opened: ExitStack) -> dict[str, BinaryIO]:
-    """All at once, so that the tenant can replace or delete them while they are being sent.
-
-    The host owns these folders, and must not have a link lead to the VM's own files.
-    """
+    """All at once, so that the tenant can replace or delete them while they are being sent."""
     files: dict[str, BinaryIO] = {}
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     with suppress(FileNotFoundError):
-        opened.callback(os.close, inside := os.open(folder, flags))
+        opened.callback(os.close, inside := os.open(folder, NO_LINK))
         for entry in sorted(os.scandir(inside), key=lambda entry: entry.name):
             name = f"adapters/{folder.name}/{entry.name}"
             if ADAPTER.fullmatch(name) and entry.is_file(follow_symlinks=False):
                 for candidate in (entry.name, entry.name.removesuffix(WAITING)):  # if just renamed
                     with suppress(FileNotFoundError):
-                        number = os.open(candidate, flags, dir_fd=inside)
+                        number = os.open(candidate, NO_LINK, dir_fd=inside)
                         files[name] = opened.enter_context(os.fdopen(number, "rb"))
                         break
     return files
