@@ -1,14 +1,17 @@
 """Which adapters the worker holds in RAM: those that are in use, and the latest that were."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
+from time import monotonic
+from weakref import WeakValueDictionary
 
 from keyturn.errors import stale_record
 
 FIRST_NUMBER = 1000  # vLLM's warm-up uses one for each slot
+DRAIN_SECONDS = 5  # if a busy one has not left by then, another has to go too
 
 
 @dataclass(eq=False)
@@ -28,6 +31,7 @@ class Residents:
         self._retired: set[Resident] = set()  # these take no new requests, and go with their last
         self._dropping: dict[Resident, asyncio.Task[None]] = {}
         self._queue, self._changed = asyncio.Lock(), asyncio.Event()
+        self._own_queues = WeakValueDictionary[str, asyncio.Lock]()  # by tenant
 
     @asynccontextmanager
     async def holding(
@@ -51,16 +55,12 @@ class Residents:
                 self._retire(resident)
 
     async def make_room(self, newcomer: Resident, size: int) -> None:
-        """In turn. If it takes a busy one's room, that one's new requests queue behind it."""
-        async with self._queue:
-            while self._taken() + size > self._room:
-                staying = [other for other in self._offered.values() if other.size]
-                if staying and sum(other.size for other in staying) + size > self._room:
-                    self._retire(min(staying, key=lambda other: other.users > 0))
-                else:
-                    self._changed.clear()
-                    await self._changed.wait()
-            newcomer.size = size
+        """In turn. A tenant may fill half, or its long requests could keep all others out."""
+        async with self._own_queues.setdefault(newcomer.tenant, asyncio.Lock()):
+            await self._shrink(max(self._room // 2 - size, 0), newcomer.tenant)
+            async with self._queue:
+                await self._shrink(self._room - size)
+                newcomer.size = size
 
     async def retain(self, tenant: str, versions: set[str]) -> None:
         """Its other adapters go, each as soon as its running requests have ended."""
@@ -76,8 +76,22 @@ class Residents:
                 self._retire(resident, now=True)
         await self._dropped(tenant)
 
-    def _taken(self) -> int:
-        return sum(each.size for each in (*self._offered.values(), *self._retired, *self._dropping))
+    async def _shrink(self, most: int, tenant: str | None = None) -> None:
+        """If it takes a busy one's room, that one's new requests queue behind the newcomer."""
+
+        def among(*groups: Iterable[Resident]) -> list[Resident]:
+            return [each for each in chain(*groups) if each.size and tenant in (None, each.tenant)]
+
+        keep, deadline = most, monotonic() + DRAIN_SECONDS
+        while _size(among(self._offered.values(), self._retired, self._dropping)) > most:
+            if (staying := among(self._offered.values())) and _size(staying) > keep:
+                self._retire(min(staying, key=lambda other: other.users > 0))
+            elif monotonic() >= deadline:
+                keep, deadline = most - _size(among(self._retired)), monotonic() + DRAIN_SECONDS
+            else:
+                self._changed.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), deadline - monotonic())
 
     def _retire(self, resident: Resident, *, now: bool = False) -> None:
         if self._offered.get(key := (resident.tenant, resident.version)) is resident:
@@ -98,6 +112,10 @@ class Residents:
     async def _dropped(self, tenant: str) -> None:
         if tasks := [task for each, task in self._dropping.items() if each.tenant == tenant]:
             await asyncio.wait(tasks)
+
+
+def _size(residents: Iterable[Resident]) -> int:
+    return sum(each.size for each in residents)
 
 
 def _is_loaded(resident: Resident) -> bool:
