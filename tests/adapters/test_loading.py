@@ -2,13 +2,20 @@
 
 import asyncio
 import threading
+from functools import partial
+from types import SimpleNamespace
 
+from fastapi import FastAPI
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keyturn.engine import routes
 from keyturn.engine.adapters import library, uploads
 from keyturn.engine.adapters.residents import Residents
 from keyturn.errors import ApiError
+from keyturn.protocol.frames import GRANT
+from keyturn.protocol.record import record_digest
+from keyturn.protocol.visit import PLAN_HEADER, RECORD_HEADER, TENANT_HEADER
 from tests.support.adapters import tensors, upload
 from tests.support.libraries import Owner, are_scaled
 
@@ -40,7 +47,7 @@ def test_a_running_request_ends_on_the_weights_that_it_began_with(owner):
 
 
 def test_more_adapters_than_ram_take_turns_and_requests_share_a_load(boot):
-    owner = Owner(boot(modules=THIRD, ram_mib=1))
+    owner = Owner(boot(modules=THIRD, ram_mib=2))
     worker, weights = owner.engine.worker, [tensors(seed, modules=THIRD) for seed in range(7)]
     for seed, each in enumerate(weights):
         owner.add(f"n{seed}", upload(each))
@@ -55,6 +62,36 @@ def test_more_adapters_than_ram_take_turns_and_requests_share_a_load(boot):
         return await asyncio.gather(*map(request, [*range(7)] * 3))
 
     assert max(owner.engine.run(together())) == 3 and worker.loads == 7
+
+
+def is_loaded_beside(*others):
+    """Each has a tenant, a name and its request's seconds, and takes a quarter of the RAM."""
+
+    async def run():
+        ram = Residents(4, lambda _: asyncio.sleep(0))
+
+        async def request(tenant, name, seconds):
+            async with ram.holding(tenant, name, partial(ram.make_room, size=1)):
+                await asyncio.sleep(seconds)
+
+        tasks = [asyncio.create_task(request(*each)) for each in (*others, ("late", "x", 0))]
+        done, _ = await asyncio.wait(tasks[-1:], timeout=0.5)
+        return bool(done)
+
+    return asyncio.run(run())
+
+
+def test_one_tenants_long_requests_leave_ram_for_the_others():
+    assert is_loaded_beside(*[("hog", name, 3600) for name in "abcdefgh"])
+    assert not is_loaded_beside(*[(name, name, 3600) for name in "abcd"])  # control
+
+
+def test_a_load_does_not_wait_for_one_long_request_while_other_room_comes_free(monkeypatch):
+    others = ("slow", "a", 3600), *[(name, name, 0.01) for name in "bcd"]
+    monkeypatch.setattr("keyturn.engine.adapters.residents.DRAIN_SECONDS", 0.02)
+    assert is_loaded_beside(*others)
+    monkeypatch.setattr("keyturn.engine.adapters.residents.DRAIN_SECONDS", 3600)  # control
+    assert not is_loaded_beside(*others)
 
 
 def test_a_large_adapter_reaches_the_worker_in_parts(owner, monkeypatch):
@@ -74,6 +111,34 @@ def test_a_hung_disk_fails_only_the_requests_that_need_it(owner, monkeypatch):
         assert [owner.outcome("cold"), owner.outcome("warm")] == ["state_unavailable", "ok"]
     back.set()
     assert owner.outcome("cold") == "ok"
+
+
+def test_a_request_that_waits_for_its_adapter_ends_when_its_client_leaves(owner, monkeypatch):
+    owner.add("tone")
+    ram, body = owner.engine.library._residents, b'{"model": "tone"}'
+    monkeypatch.setattr(ram, "make_room", lambda *_: asyncio.Event().wait())
+    routes.attach(app := FastAPI(), {"/v1/completions": (None, None)})
+    app.state.keyring, app.state.is_healthy = owner.engine.keyring, lambda: True
+    app.state.adapters = SimpleNamespace(using=owner.engine.library.lending)
+    headers = {
+        TENANT_HEADER: owner.id,
+        RECORD_HEADER: record_digest(owner.engine.keyring.standing(owner.id).record),
+        PLAN_HEADER: "{}",
+        "content-length": str(len(body) + GRANT.size),
+    }
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    scope["headers"] = [(name.lower().encode(), text.encode()) for name, text in headers.items()]
+
+    async def waiting_before_and_after():
+        sent = asyncio.Queue()
+        request, counts = asyncio.create_task(app(scope, sent.get, asyncio.Queue().put)), []
+        for kind in "http.request", "http.disconnect":
+            sent.put_nowait({"type": kind, "body": body})
+            await asyncio.wait([request], timeout=0.1), await asyncio.sleep(0.01)
+            counts.append(sum(each.users for each in ram._offered.values()))
+        return counts
+
+    assert owner.engine.run(waiting_before_and_after()) == [1, 0]
 
 
 def test_stalled_uploads_are_few_for_a_tenant_and_end_in_time(owner, monkeypatch):

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from fastapi import Request, Response
@@ -18,6 +19,8 @@ from keyturn.protocol.frames import GRANT, SIZE_FIELDS, Kind, frame
 from keyturn_policies.limiter import Size
 
 PROGRESS_SECONDS = 0.1  # how far the gateway's count may lag while there are no events
+
+Responding = Callable[[], AbstractAsyncContextManager[Response]]  # entered until its last event
 
 
 async def read_question(request: Request) -> dict[str, Any]:
@@ -42,9 +45,7 @@ class Answer:
         self._tally, self._reported = counting.Tally(self._ask_gateway, echo_only), 0
         self._grant, self._granted = b"", asyncio.Event()
 
-    async def give(
-        self, request_id: str, key: WorkingKey, generate: Callable[[], Awaitable[Response]]
-    ) -> None:
+    async def give(self, request_id: str, key: WorkingKey, generate: Responding) -> None:
         """`generate` must stop when it is cancelled."""
         counting.current.set(self._tally)
         await self._send({"type": "http.response.start", "status": 200, "headers": []})
@@ -63,17 +64,17 @@ class Answer:
         # The key does not wait for this, so a client that has stopped reading holds nothing up.
         await self._end(await self._outcome(answering))
 
-    async def _stream(self, generate: Callable[[], Awaitable[Response]]) -> Response:
+    async def _stream(self, generate: Responding) -> Response:
         try:
-            response = await generate()
+            async with generate() as response:
+                if isinstance(response, StreamingResponse):
+                    async for event in response.body_iterator:
+                        await self._frame(Kind.EVENT, bytes(response.render(event)))
         except ApiError:
             # vLLM turns a cancellation into a 400, which nobody would fetch and asyncio would log.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from None
             raise
-        if isinstance(response, StreamingResponse):
-            async for event in response.body_iterator:
-                await self._frame(Kind.EVENT, bytes(response.render(event)))
         return response
 
     async def _outcome(self, answering: asyncio.Task[Response]) -> Response:

@@ -1,8 +1,9 @@
 """What the engine answers on its Unix socket."""
 
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
-from functools import lru_cache, partial
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import lru_cache
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -77,11 +78,15 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
                 raise ApiError(400, "invalid_request", explain(error)) from None
             return await handler(body, request)
 
+        @asynccontextmanager
+        async def on_its_model() -> AsyncIterator[Response]:
+            """Within the answer, so that a wait for an adapter ends with its client or key."""
+            async with app.state.adapters.using(tenant, asked["model"], plan.adapters) as adapter:
+                yield await run(adapter)
+
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             echo_only = asked.get("echo", False) and asked.get("max_tokens") == 0
-            answer = Answer(request, send, echo_only)
-            async with app.state.adapters.using(tenant, asked["model"], plan.adapters) as adapter:
-                await answer.give(request_id, key, partial(run, adapter))
+            await Answer(request, send, echo_only).give(request_id, key, on_its_model)
 
         return respond
 
