@@ -43,6 +43,16 @@ def test_a_gpu_is_left_to_vllms_kernels(tmp_path, config):
     assert quantisation.options(model, config["quant_method"], "cuda") == {}
 
 
+def test_experts_whose_inputs_would_share_one_scale_with_the_batch_are_refused(tmp_path):
+    def options(config):
+        fields = {"architectures": ["DeepseekV3ForCausalLM"], "quantization_config": config}
+        return quantisation.options(configured(tmp_path, **fields), "fp8", "cuda")
+
+    assert options(BLOCKS) == options(FP8 | {"activation_scheme": "static"}) == {}
+    with pytest.raises(KeyturnError, match="largest in a batch"):
+        options(FP8)
+
+
 def as_awq(weight):
     """The stored tensors, packed by vLLM's own code, and the weight that they stand for."""
     from vllm.model_executor.layers.quantization.utils import quant_utils

@@ -14,6 +14,7 @@ BACKENDS = {
     "Qwen2ForCausalLM": "KEYTURN",
     "Qwen3ForCausalLM": "KEYTURN",
 }
+WITH_EXPERTS = {"DeepseekV3ForCausalLM"}
 
 
 class _ModelConfig(BaseModel):
