@@ -9,11 +9,13 @@ import heapq
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import itemgetter
 from statistics import median_low
 from typing import Protocol
 
 INPUT_COST, OUTPUT_COST = 1, 2
+LOOK_AHEAD = 256  # into a tenant's line, so that jobs which cannot start do not slow every step
 
 
 class Job(Protocol):
@@ -147,7 +149,7 @@ class FairQueue[J: Job]:
         def startable(tenant: _Tenant[J]) -> Iterator[tuple[float, J]]:
             """Each with the service that the tenant will have had by then."""
             service, room = tenant.service, seats[tenant] - len(tenant.running)
-            for job in list(tenant.waiting):
+            for job in list(islice(tenant.waiting, LOOK_AHEAD)):
                 if offered[job.tenant] >= room:
                     return
                 if job.can_start():

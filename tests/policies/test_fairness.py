@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from keyturn_policies.fairness import Capacity, FairQueue
+from keyturn_policies.fairness import LOOK_AHEAD, Capacity, FairQueue
 
 ROOMY = Capacity(sequences=32, step_tokens=1024, prefill_tokens=128, burst_sequences=0, adapters=2)
 
@@ -183,6 +183,14 @@ def test_a_tenant_that_holds_all_adapter_slots_gives_one_up():
         engine.send("hog", 2, adapter=adapter)
     engine.step(3)
     assert engine.steps_until_done(engine.send("c", answer=1, adapter="c")) == 2
+
+
+def test_a_long_line_that_cannot_start_costs_a_step_no_more_than_a_short_one(monkeypatch):
+    engine, asked = Engine(), []
+    monkeypatch.setattr(Job, "can_start", lambda job: asked.append(job) or job.ready)
+    engine.send("stuck", 4096, ready=False)
+    engine.send("other")
+    assert engine.step() == {"other": 1} and len(asked) == LOOK_AHEAD + 1
 
 
 @pytest.mark.parametrize("seed", range(60))
