@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from keyturn.engine.grammars.spec import ARGUMENT, Allowance, Setup
 from keyturn.engine.sharing.items import preamble
 from keyturn.settings import EngineSettings
 from tests.support.appliance import eventually
-from tests.support.schemas import HOSTILE
+from tests.support.schemas import ENDLESS, HOSTILE
 
 HELLO = {"role": "user", "content": "Hello"}
 END, PLAIN = 256, Template()
@@ -119,16 +120,25 @@ def test_tools_are_in_the_preamble_and_the_users_text_is_not():
     assert shared(brief, tools=TOOLS, tool_choice="none") == shared(brief)
 
 
-@pytest.fixture(scope="module")
-def nursery():
+def make_nursery(compile_seconds):
     tokenizer = Tokenizer(
         models.BPE({f"<0x{b:02X}>": b for b in range(256)}, [], byte_fallback=True)
     )
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback()])
     tokenizer.add_special_tokens(["<|end|>"])
-    setup = Setup(tokenizer.to_str(), END + 1, MARKERS, Allowance(compile_seconds=0.5))
-    with closing(Nursery(lambda: setup)) as made:
+    setup = Setup(tokenizer.to_str(), END + 1, MARKERS, Allowance(compile_seconds))
+    return closing(Nursery(lambda: setup))
+
+
+@pytest.fixture(scope="module")
+def nursery():
+    with make_nursery(compile_seconds=0.5) as made:
         yield made
+
+
+def processes(nursery):
+    pid = nursery.process.pid
+    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
 
 
 def matcher_for(nursery, template=PLAIN, **fields):
@@ -186,18 +196,27 @@ def test_a_hostile_schema_ends_no_more_than_its_own_matcher(nursery, name):
 
 def test_no_two_requests_share_a_compiled_grammar(nursery):
     """Each is compiled in a process that ends with its request."""
-
-    def processes():
-        pid = nursery.process.pid
-        return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-
     assert allows(nursery, "7", **following({"const": 7}))
-    eventually(lambda: not processes())
+    eventually(lambda: not processes(nursery))
     same = following(TIDE)
     with matcher_for(nursery, **same) as one, matcher_for(nursery, **same) as other:
         assert one.has_answered(30) and other.has_answered(30) and one.mask == other.mask
-        assert len(processes()) == 2
-    eventually(lambda: not processes())
+        assert len(processes(nursery)) == 2
+    eventually(lambda: not processes(nursery))
+
+
+def test_a_grammar_stops_compiling_when_its_request_ends():
+    """Or a tenant that sends and hangs up could have any number of processes."""
+    slow = [{"function": {"name": f"f{i}", "parameters": ENDLESS}} for i in range(512)]
+    with make_nursery(compile_seconds=20) as nursery:
+        assert allows(nursery, "7", **following({"const": 7}))
+        with matcher_for(nursery, tools=slow) as kept:  # the control
+            for delay in 0, 0.2:
+                with matcher_for(nursery, tools=slow):
+                    time.sleep(delay)
+            assert allows(nursery, "7", **following({"const": 7}))
+            eventually(lambda: len(processes(nursery)) == 1, seconds=5)
+            assert not kept.has_answered()
 
 
 def test_a_nursery_that_dies_is_replaced(nursery):

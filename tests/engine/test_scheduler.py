@@ -1,6 +1,9 @@
 """Long random histories through the real scheduler, in a cache with no block to spare."""
 
+import gc
 import random
+import time
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from keyturn.engine.grammars.spec import ARGUMENT, Spec
 from keyturn.engine.parking.pages import Pages
 from keyturn.engine.parking.revivals import Revivals
 from keyturn_policies.sharing import PRIVATE, WEEK, Member
@@ -17,6 +21,7 @@ from tests.support.tags import Stuck, Tagged, WrongBlock
 pytestmark = pytest.mark.engine
 
 READER, POOL = Member(pool=True), 3
+GRAMMAR = {ARGUMENT: Spec("start: /.*/", []).dumps()}
 
 
 @pytest.fixture(scope="module")
@@ -228,3 +233,50 @@ def test_paused_and_displaced_requests_answer_as_if_alone(engine):
         traffic.step(3)
         assert sum(each.num_preemptions for each in engine.scheduler.requests.values()) == 2
     assert engine.is_right(*(traffic.results[name] for name in sent))
+
+
+def test_a_rotation_keeps_a_tenants_place_in_the_queue(engine):
+    def lines(**named):
+        with tight(engine) as tagged:
+            for _ in range(2):
+                tagged.send(replace(engine.tenant(), **named), [9])
+            return len(engine.scheduler.queue._active)
+
+    assert (lines(tenant="one"), lines()) == (1, 2)
+
+
+def test_cancelled_requests_do_not_pile_up_behind_one_that_waits_for_a_matcher(engine, one_slot):
+    ticket = engine.tenant()
+    with tight(engine) as tagged:
+        tagged.send(ticket, [9], max_tokens=500)
+        sent = [tagged.send(ticket, [9], **GRAMMAR) for _ in range(7)]
+        kept, cancelled = [weakref.ref(engine.scheduler.requests[name]) for name in sent[-2:]]
+        tagged.step(2)
+        tagged.abort(sent[-1])
+        tagged.step(2)
+        gc.collect()
+        assert kept() and not cancelled() and len(engine.scheduler._matchers) == 4
+        tagged.abandon()
+
+
+def test_a_step_waits_once_for_all_of_a_tenants_stalled_matchers(engine, monkeypatch):
+    monkeypatch.setattr("keyturn.engine.grammars.scheduler.WAIT_SECONDS", 0.05)
+    scheduler, waits = engine.scheduler, []
+
+    def stalled(wait=0):
+        waits.append(wait), time.sleep(wait)
+
+    def waited(tickets):
+        monkeypatch.setattr(scheduler._nursery, "match", lambda *_: mock.Mock(refusal=None))
+        with tight(engine) as tagged:
+            names = [tagged.send(ticket, [9], **GRAMMAR) for ticket in tickets]
+            tagged.step()
+            for _, matcher in scheduler._matchers.values():
+                matcher.has_answered, matcher.mask = stalled, None
+            waits.clear()
+            scheduler.get_grammar_bitmask(mock.Mock(num_scheduled_tokens=dict.fromkeys(names)))
+            tagged.abandon()
+        return sum(waits)
+
+    assert waited([engine.tenant()] * 3) == pytest.approx(0.05)
+    assert waited([engine.tenant() for _ in range(3)]) == pytest.approx(0.15)  # the control

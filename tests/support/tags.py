@@ -32,12 +32,12 @@ class Tagged:
         self._running, self._in_flight = {}, deque()
         self.cached, self.shared, self.counts = {}, {}, Counter()
 
-    def send(self, ticket, prompt, eligible=0, max_tokens=1):
+    def send(self, ticket, prompt, eligible=0, max_tokens=1, **more):
         from vllm import SamplingParams
         from vllm.v1.request import Request
 
         ticket = replace(ticket, eligible=items_of(prompt[:eligible]))
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args=ticket.arguments())
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args=ticket.arguments() | more)
         hashing = {"cache_salt": ticket.fields()["cache_salt"], "block_hasher": self._hasher}
         self.scheduler.add_request(Request(name := next(names), prompt, sampling, None, **hashing))
         return name

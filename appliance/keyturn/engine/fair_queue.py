@@ -62,7 +62,7 @@ class FairScheduler(AsyncScheduler):
         super().add_request(request)
         ticket = Ticket.of(request.sampling_params.extra_args)
         adapter = request.lora_request.lora_int_id if request.lora_request else None
-        job = self._jobs[request.request_id] = _Job(self, request, ticket.handle, adapter)
+        job = self._jobs[request.request_id] = _Job(self, request, ticket.sender, adapter)
         self.queue.add(job, ticket.weight)
 
     def schedule(self, *args: Any) -> Any:

@@ -70,7 +70,7 @@ def attach(app: FastAPI, generators: Mapping[str, tuple[type[BaseModel], Generat
             shares = member if salts == [None, None] and adapter is None else PRIVATE
             # Not for sponsors alone, since the time that it takes would show the coin.
             eligible = items_of(await preamble(asked, app.state.render)) if shares.pool else []
-            ticket = Ticket(key.handle, shares, eligible, plan.weight, plan.parked_mib)
+            ticket = Ticket(key.handle, shares, eligible, plan.weight, plan.parked_mib, tenant)
             fields = ticket.fields(request.headers[USER_HEADER], *salts, adapter)
             try:
                 body = schema.model_validate(asked | fields | {"request_id": request_id})

@@ -18,6 +18,12 @@ class Ticket:
     eligible: Sequence[str] = ()  # the items with which its prompt may begin in the pool
     weight: float = 1
     parked_mib: int | None = None
+    tenant: str = ""
+
+    @property
+    def sender(self) -> str:
+        """Whose turns it takes. A rotation changes the handle, and must clear no debt."""
+        return self.tenant or self.handle
 
     def fields(self, *partition: str | None) -> dict[str, Any]:
         """For vLLM's request. Its own blocks hit only under the same handle and partition."""
@@ -33,6 +39,7 @@ class Ticket:
             "keyturn_eligible": list(self.eligible),
             "keyturn_weight": self.weight,
             "keyturn_parked_mib": -1 if self.parked_mib is None else self.parked_mib,
+            "keyturn_tenant": self.tenant,
         }
 
     @classmethod
@@ -43,4 +50,5 @@ class Ticket:
         member = Member(*reads, arguments["keyturn_sponsor"] or None)
         parked_mib = arguments["keyturn_parked_mib"]  # vLLM takes no null here
         plan = arguments["keyturn_weight"], None if parked_mib < 0 else parked_mib
-        return cls(arguments["keyturn_key"], member, arguments["keyturn_eligible"], *plan)
+        handle, eligible = arguments["keyturn_key"], arguments["keyturn_eligible"]
+        return cls(handle, member, eligible, *plan, arguments["keyturn_tenant"])

@@ -5,14 +5,17 @@ can crash or run away alone. A child reads tokens, and answers each with the mas
 follow, or with a refusal.
 """
 
+import fcntl
 import json
 import os
 import resource
+import select
 import signal
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +107,18 @@ def confine(mib: int) -> None:
     os.nice(5)
 
 
+@contextmanager
+def dying_with(line: socket.socket) -> Iterator[None]:
+    """Until the first mask the engine can only hang up, and SIGIO ends even native code."""
+    flags = fcntl.fcntl(line, fcntl.F_GETFL)
+    fcntl.fcntl(line, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(line, fcntl.F_SETFL, flags | os.O_ASYNC)
+    if select.select([line], [], [], 0)[0]:  # it has already
+        signal.raise_signal(signal.SIGIO)
+    yield
+    fcntl.fcntl(line, fcntl.F_SETFL, flags)
+
+
 def serve(orders: socket.socket, setup: Setup) -> None:
     tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary(setup)))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -113,7 +128,10 @@ def serve(orders: socket.socket, setup: Setup) -> None:
             line = socket.socket(fileno=files[0])
             try:
                 confine(setup.allowance.mib)
-                for mask in masks(tokenizer, setup, read_all(files[1]), line):
+                answers = masks(tokenizer, setup, read_all(files[1]), line)
+                with dying_with(line):
+                    first = next(answers)
+                for mask in chain([first], answers):
                     line.send(MASK + mask)
             except Refusal as refusal:
                 line.send(REFUSED + " ".join(str(refusal)[:400].split()).encode())

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +20,8 @@ from keyturn.engine.grammars.patience import Patience
 from keyturn.engine.grammars.spec import ARGUMENT, REFUSAL, Setup
 from keyturn.engine.ticket import Ticket
 
-AHEAD = 4  # of a tenant's requests that have not begun, how many may have a matcher
-WAIT_SECONDS = 5  # for a matcher that is neither working nor dead
+AHEAD = 4  # of a tenant's requests that are not running, how many may have a matcher
+WAIT_SECONDS = 5  # for all of one tenant's matchers in one step
 
 
 class Scheduler(scheduler.Scheduler):
@@ -29,7 +29,7 @@ class Scheduler(scheduler.Scheduler):
         super().__init__(*args, **kwargs)
         self.structured_output_manager = self  # which is asked only to `accept_tokens`
         self._nursery, self._patience = Nursery(self._setup), Patience()
-        self._unmatched: dict[str, deque[Request]] = {}  # by tenant
+        self._unmatched: dict[str, OrderedDict[str, Request]] = {}  # by tenant
         self._matchers: dict[str, tuple[str, Matcher]] = {}  # by request, with its tenant
 
     def add_request(self, request: Request) -> None:
@@ -39,8 +39,8 @@ class Scheduler(scheduler.Scheduler):
                 sampling.update_from_generation_config({}, eos_token_id=0)
             request.structured_output_request = StructuredOutputRequest(params=None)
             request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
-            tenant = Ticket.of(sampling.extra_args).handle
-            self._unmatched.setdefault(tenant, deque()).append(request)
+            tenant = Ticket.of(sampling.extra_args).sender
+            self._unmatched.setdefault(tenant, OrderedDict())[request.request_id] = request
         super().add_request(request)
 
     def schedule(self, *args: Any) -> Any:
@@ -53,32 +53,31 @@ class Scheduler(scheduler.Scheduler):
                 if matcher.has_answered():
                     refusal = matcher.refusal and ValueError(matcher.refusal)
                     request.structured_output_request.grammar = refusal or matcher
-            elif request.status == RequestStatus.WAITING:
+            elif request.status != RequestStatus.RUNNING:
                 ahead[tenant] += 1
             elif not self._patience.will_wait_for(tenant) and (
                 request.num_output_placeholders or not matcher.has_answered()
             ):
                 request.next_decode_eligible_step = self.current_step + 2  # sits this one out
         for tenant, queue in list(self._unmatched.items()):
-            while queue and (queue[0].is_finished() or ahead[tenant] < AHEAD):
-                if not (request := queue.popleft()).is_finished():
-                    ahead[tenant] += 1
-                    self._match(tenant, request)
+            for _ in range(min(len(queue), AHEAD - ahead[tenant])):
+                self._match(tenant, queue.popitem(last=False)[1])
             if not queue:
                 del self._unmatched[tenant]
         return super().schedule(*args)
 
     def get_grammar_bitmask(self, step: SchedulerOutput) -> GrammarOutput | None:
-        masks = {}
+        masks, waited = {}, defaultdict[str, float](float)
         for request_id in step.num_scheduled_tokens.keys() & self._matchers.keys():
             if self.requests[request_id].is_prefill_chunk:
                 continue
             tenant, matcher = self._matchers[request_id]
             if not matcher.has_answered():
                 began = time.monotonic()
-                if not matcher.has_answered(WAIT_SECONDS):
+                if not matcher.has_answered(max(WAIT_SECONDS - waited[tenant], 0)):
                     matcher.refusal = TOO_COSTLY
-                self._patience.has_waited(tenant, time.monotonic() - began)
+                waited[tenant] += (seconds := time.monotonic() - began)
+                self._patience.has_waited(tenant, seconds)
             if matcher.mask:
                 masks[request_id] = np.frombuffer(matcher.mask, np.int32)
         return GrammarOutput(list(masks), np.stack(list(masks.values()))) if masks else None
@@ -111,6 +110,9 @@ class Scheduler(scheduler.Scheduler):
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         if request.request_id in self._matchers:
             self._matchers.pop(request.request_id)[1].close()
+        elif request.use_structured_output:
+            tenant = Ticket.of(request.sampling_params.extra_args).sender
+            self._unmatched.get(tenant, OrderedDict()).pop(request.request_id, None)
         return super()._free_request(request, *args, **kwargs)
 
     def _match(self, tenant: str, request: Request) -> None:
