@@ -58,6 +58,23 @@ def test_a_suspension_stops_requests_and_streams_but_not_the_key_file(host, offi
     assert (host.outcome(token), host.outcome(office.token("late"))) == ("invalid_api_key", "ok")
 
 
+@pytest.mark.parametrize("code", ["tenant_suspended", "invalid_api_key"])
+def test_a_suspension_or_revocation_stops_an_answer_that_is_not_streamed(host, office, code):
+    def running():
+        return host.post(witness).json()["running"]
+
+    token, witness = office.onboard(code), office.onboard(f"beside-{code}")
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(host.post, token, prompt="busy")
+        eventually(running)
+        if code == "tenant_suspended":
+            office.run("suspend", code)
+        else:
+            office.keyturn("tenant", "revoke", code, token)
+        assert answer.result(timeout=5).json()["error"]["code"] == code
+    eventually(lambda: not running())
+
+
 def test_an_unknown_name_changes_nobody(host, office):
     token = office.onboard("bystander")
     for command in ("suspend", "remove"):

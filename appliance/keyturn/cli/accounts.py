@@ -48,7 +48,7 @@ def tenants(url: Url, policy: Policy, as_json: Json = False) -> None:
 
 
 def suspend(names: Names, url: Url, policy: Policy, as_json: Json = False) -> None:
-    """Refuse these tenants' requests, and end their streams."""
+    """Refuse these tenants' requests, and end the running ones."""
     with connected(url, policy) as console:
         answer = console.suspend(names)
     show(answer.model_dump(), as_json, f"Suspended: {', '.join(names)}")

@@ -1,8 +1,8 @@
 """The chat and completions routes."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 
@@ -27,17 +27,16 @@ def attach(app: Flask, desk: Desk, books: Books) -> None:
 
         def relay(named: dict[str, str]) -> Response:
             with ExitStack() as cleanup:
-                engine = cleanup.enter_context(closing(Relay(desk.runtime.engine, client, meter)))
+                engine = Relay(desk.runtime.engine, client, meter, recheck)
+                cleanup.callback(engine.close)
                 if not generation.stream:
                     reply = engine.whole(schema.route, body, named)
-                    recheck()
                     meter.end()
                     return Response(reply, mimetype=web.JSON)
                 events = engine.stream(schema.route, body, named, generation.choices)
                 # vLLM checks some of a request only as it starts, so the status waits for an event.
                 first = next(events)
-                recheck()
-                events = _delivered(chain([first], events), meter, recheck)
+                events = _delivered(chain([first], events), meter)
                 response = Response(events, mimetype="text/event-stream")
                 response.call_on_close(meter.abandon)
                 response.call_on_close(cleanup.pop_all().close)
@@ -68,13 +67,10 @@ def _states_length(generation: Generation) -> bool:
     return lengths != (None, None)
 
 
-def _delivered(
-    events: Iterator[bytes], meter: Meter, recheck: Callable[[], None]
-) -> Iterator[bytes]:
+def _delivered(events: Iterator[bytes], meter: Meter) -> Iterator[bytes]:
     """The meter ends before the last event, so whoever has that finds its slot free."""
     try:
         for event in events:
-            recheck()
             meter.deliver()
             yield event
     except ApiError as error:

@@ -4,7 +4,7 @@ import http.client
 import json
 import re
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,9 +26,12 @@ _TCP_ESTABLISHED = b"\x01"
 
 
 class Relay:
-    def __init__(self, engine: Path, client: socket.socket, meter: Meter) -> None:
+    def __init__(
+        self, engine: Path, client: socket.socket, meter: Meter, recheck: Callable[[], None]
+    ) -> None:
+        """`recheck` raises once the caller may no longer be served."""
         self._connection, self._meter = UnixConnection(engine, timeout=None), meter
-        self._socket = self._connection.sock
+        self._socket, self._recheck = self._connection.sock, recheck
         self._watcher = gevent.spawn(_hang_up_with, client, self._socket, meter)
 
     def close(self) -> None:
@@ -61,6 +64,7 @@ class Relay:
         with suppress(OSError, http.client.HTTPException):
             for kind, generated, content in frames_in(iter(response.read1, b"")):
                 self._meter.generated = generated
+                self._recheck()
                 if kind in (Kind.EVENT, Kind.WHOLE):
                     yield content
                 elif kind == Kind.SIZE:

@@ -133,6 +133,9 @@ async def generate(parsed, request):
     counting.current.get().add(choices * length)
     with counted(body):
         await wait_if_told(script, body)
+        for _ in range(400 * (script == "busy")):
+            counting.current.get().add(1)
+            await asyncio.sleep(0.05)
     if script == "slow":
         await asyncio.sleep(5)
     choice = {"message": {"role": "assistant", "content": "x" * length}, "finish_reason": "stop"}
