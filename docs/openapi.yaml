@@ -1014,6 +1014,7 @@ components:
           - {type: 'null'}
         requests_per_minute: {default: 10000, maximum: 1099511627776, minimum: 1, type: integer}
         tokens_per_minute: {default: 10000000, maximum: 1099511627776, minimum: 1, type: integer}
+        users: {default: 100000, maximum: 1073741824, minimum: 0, type: integer}
         weight: {default: 1, maximum: 100, minimum: 0.01, type: number}
       type: object
     Plans:

@@ -15,7 +15,7 @@ from keyturn_policies.plans import Plan
 MINUTE = 60
 ANSWER_FLOOR = 1024  # tokens; see `allowance`
 
-Limit = Literal["requests", "tokens", "concurrency", "context", "n"]
+Limit = Literal["requests", "tokens", "concurrency", "context", "n", "users"]
 
 
 @dataclass

@@ -16,5 +16,6 @@ class Plan(Document):
     concurrency: int = Field(default=32, ge=1, le=1 << 20)
     context: int | None = Field(default=None, ge=2, le=1 << 30)  # default: the model's
     n: int = Field(default=128, ge=1, le=128)  # times the number of prompts
+    users: int = Field(default=100_000, ge=0, le=1 << 30)  # who have ever been served
     adapters: int = Field(default=8, ge=0, le=64)
     parked_mib: int | None = Field(default=None, ge=0, le=1 << 30)  # default: parking.tenant_mib

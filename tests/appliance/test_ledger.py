@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections import Counter
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from keyturn.client.periods import Period, iso
 from keyturn.errors import ApiError, InputError
 from keyturn.gateway import ledger as ledger_module
+from keyturn.gateway import reports
 from keyturn.gateway.ledger import Ledger
 from keyturn.gateway.reports import PAGE, usage_page
 from keyturn.gateway.state import State
@@ -96,7 +98,7 @@ def test_a_full_disk_loses_nothing_and_then_fails_closed(books, monkeypatch):
     served = 0
     with pytest.raises(ApiError, match="cannot record usage"):
         while served < 5000:
-            books.ledger.require_room()
+            books.ledger.require_room(f"{served:032x}")
             books.add(f"{served:032x}")
             served += 1
     with pytest.raises(ApiError):  # rather than a report that is short
@@ -104,6 +106,50 @@ def test_a_full_disk_loses_nothing_and_then_fails_closed(books, monkeypatch):
     books.ledger._db.execute("PRAGMA max_page_count = 100000")
     gevent.sleep(0.05)
     assert not books.ledger.unwritten and sum(books.tokens().values()) == served
+
+
+@pytest.mark.parametrize("defended", [True, False])
+def test_one_tenants_backlog_stops_only_that_tenant(books, monkeypatch, defended):
+    monkeypatch.setattr(ledger_module, "MAX_UNWRITTEN", 200)
+    monkeypatch.setattr(ledger_module, "MAX_UNWRITTEN_EACH", 20 if defended else 200)
+    books.state.db.execute("BEGIN IMMEDIATE")  # as a restore does
+    with pytest.raises(ApiError, match="cannot record usage"):
+        for user in range(201):
+            books.ledger.require_room("greedy")
+            books.add("greedy", f"{user:x}")
+    with nullcontext() if defended else pytest.raises(ApiError):
+        books.ledger.require_room("modest")
+    books.state.db.rollback()
+
+
+def test_users_who_wait_for_the_disk_count_once(books):
+    books.add("a", "ann")
+    books.state.db.execute("BEGIN IMMEDIATE")
+    for user in ("ann", "bob", "bob", ""):
+        books.add("a", user)
+    counts = [books.ledger.users_with_newcomer("a", user) for user in ("ann", "bob", "", "cy")]
+    assert counts == [None, None, None, 3] and books.ledger.users_with_newcomer("b", "ann") == 1
+    books.state.db.rollback()
+
+
+def test_a_flood_of_reports_holds_up_neither_others_nor_the_state(books, monkeypatch):
+    """SQLite's log grows for as long as any reader is open."""
+
+    def slowly(work):
+        gevent.sleep(0.03)
+        return work()
+
+    monkeypatch.setattr(reports, "aside", slowly)
+    books.ledger._db.execute("PRAGMA wal_autocheckpoint = 1")
+    flood = [gevent.spawn(books.tokens, only=account) for account in "ab" * 10]
+    operator = gevent.spawn(lambda: (books.tokens(), sum(each.ready() for each in flood)))
+    writes = 0
+    while not all(each.ready() for each in flood):
+        books.add("c")
+        writes += 1
+        gevent.sleep(0.002)
+    assert operator.get()[1] <= 3
+    assert books.state.path.with_suffix(".db-wal").stat().st_size < 4096 * max(writes / 2, 50)
 
 
 @given(st.text(min_size=1, max_size=256).filter(str.isprintable))

@@ -50,6 +50,18 @@ def test_nor_the_request_limit(appliance, customer):
     assert refusal.value.type == "requests"
 
 
+def test_nor_the_number_of_users(appliance, customer):
+    acme = customer(users=3)
+    tokens = [acme.token_for(f"user {number}") for number in range(12)]
+    with ThreadPoolExecutor(12) as pool:
+        outcomes = list(pool.map(appliance.outcome, tokens))
+    assert sorted(outcomes) == ["ok"] * 3 + ["plan_exceeded"] * 9
+    assert [appliance.outcome(token) for token in tokens] == outcomes
+    refused = appliance.post(tokens[outcomes.index("plan_exceeded")])
+    assert "allows 3 users" in refused.text
+    assert left(acme.post())[0] == 10_000 - 7 and len(acme.rows()) == 4
+
+
 def test_headers_and_the_return_of_unused_tokens(customer):
     acme = customer(requests_per_minute=10, tokens_per_minute=600)
     whole = acme.post(prompt=FIFTY)  # three tokens of the 150 that it may have

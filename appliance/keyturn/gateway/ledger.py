@@ -22,7 +22,9 @@ from keyturn.protocol.tokens import Token
 from keyturn.protocol.usage import HOUR
 
 MAX_UNWRITTEN = 20_000  # rows. Writing them all holds the worker up for a fifth of a second.
+MAX_UNWRITTEN_EACH = 2_000  # of one account, which so cannot stop the others
 RETRY_SECONDS = 1
+NOTHING = (0,) * len(COUNTS)
 
 log = logging.getLogger("keyturn")
 
@@ -55,7 +57,21 @@ class Ledger:
 
     def entry(self, account: str, token: Token) -> Entry:
         """All of a request counts in the hour in which it is admitted."""
-        return Entry(Place(account, token.uid or "", token.label, int(self._clock() // HOUR)))
+        place = Place(account, token.uid or "", token.label, int(self._clock() // HOUR))
+        if not self._has_meter(account, place.user):  # so that the next newcomer counts this one
+            self._add(place, NOTHING)
+        return Entry(place)
+
+    def users_with_newcomer(self, account: str, user: str | None) -> int | None:
+        """How many users the account would have, or None unless this is a new one."""
+        if not user or self._has_meter(account, user):
+            return None
+        waiting = {place.user for place in self._waiting(account) if place.user}
+        if user in waiting:
+            return None
+        query = "SELECT count(*) FROM meters WHERE account = ? AND user > ''"
+        written: int = self._db.execute(query, (account,)).fetchone()[0]
+        return written + sum(not self._has_meter(account, each) for each in waiting) + 1
 
     def advance(self, entry: Entry, prompt_tokens: int, completion_tokens: int) -> None:
         if not entry.requests:
@@ -71,8 +87,9 @@ class Ledger:
                 del self.running[entry.place]
         self._record(entry, prompt_tokens, completion_tokens, completed)
 
-    def require_room(self) -> None:
-        if len(self.unwritten) >= MAX_UNWRITTEN:
+    def require_room(self, account: str) -> None:
+        full = len(self.unwritten) >= MAX_UNWRITTEN
+        if full or len(self._waiting(account)) >= MAX_UNWRITTEN_EACH:
             raise _unwritable()
 
     def require_written(self) -> None:
@@ -105,10 +122,20 @@ class Ledger:
         )
         entry.requests = 1
         entry.prompt_tokens, entry.completion_tokens = prompt_tokens, completion_tokens
-        before = self.unwritten.get(entry.place, (0,) * len(COUNTS))
-        self.unwritten[entry.place] = tuple(map(add, before, more, strict=True))
+        self._add(entry.place, more)
+
+    def _add(self, place: Place, more: tuple[int, ...]) -> None:
+        before = self.unwritten.get(place, NOTHING)
+        self.unwritten[place] = tuple(map(add, before, more, strict=True))
         if self._retry is None:
             self.write()
+
+    def _waiting(self, account: str) -> list[Place]:
+        return [place for place in self.unwritten if place.account == account]
+
+    def _has_meter(self, account: str, user: str) -> bool:
+        query = "SELECT 1 FROM meters WHERE account = ? AND user = ?"
+        return bool(self._db.execute(query, (account, user)).fetchall())
 
     def _keep_trying(self) -> None:
         while self.unwritten:

@@ -38,7 +38,7 @@ class Meter:
 
     def enter(self, choices: int, states_length: bool) -> None:
         """Take a slot, which `end` gives back."""
-        self._books.ledger.require_room()
+        self._books.ledger.require_room(self._account.id)
         with self._refusing():
             self._books.limiter.enter(self._account.id, self._plan, choices)
         self._has_slot, self._states_length = True, states_length
@@ -51,6 +51,9 @@ class Meter:
             limiter.settle(self._reservation, 0, requests=0)
         self._reservation = self._entry = None
         with self._refusing():
+            users = self._books.ledger.users_with_newcomer(self._account.id, self._token.uid)
+            if users and users > self._plan.users:  # each is kept for good
+                raise OverPlan("users", self._plan.users, users)
             each = allowance(self._plan, size, self._states_length)
             most = size.prompt_tokens + size.choices * each
             self._reservation = limiter.reserve(self._account.id, self._plan, most)

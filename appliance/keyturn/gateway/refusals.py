@@ -11,6 +11,7 @@ _NEVER = {
     "n": ("plan_exceeded", "n", "{allowed:,} choices, which is n times the number of prompts"),
     "context": ("context_length_exceeded", "max_tokens", "a context of {allowed:,} tokens"),
     "tokens": ("plan_exceeded", "max_tokens", "{allowed:,} tokens a minute"),
+    "users": ("plan_exceeded", None, "{allowed:,} users, and this token names a new one"),
 }
 _NOT_YET = {
     "requests": "{allowed:,} requests a minute",
@@ -36,7 +37,7 @@ def refusal(over: OverPlan) -> ApiError:
         return RateLimited(over, over.wait)
     code, param, limit = _NEVER[over.limit]
     message = f"The plan allows {limit.format_map(vars(over))}. This request needs {over.asked:,}"
-    advice = "." if over.limit == "n" else ": shorten the prompt, or lower `max_tokens`."
+    advice = ": shorten the prompt, or lower `max_tokens`." if param == "max_tokens" else "."
     return ApiError(400, code, message + advice, param)
 
 

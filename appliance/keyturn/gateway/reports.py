@@ -2,10 +2,14 @@
 
 import sqlite3
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
+import gevent
 from flask import Flask, Response, request
+from gevent.lock import Semaphore
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from keyturn.errors import ApiError
@@ -23,6 +27,7 @@ from keyturn.runtime import call
 
 PAGE = 2000  # users looked at, whether or not they have usage in the period
 HEALTH_SECONDS = 2
+PAUSE_SECONDS = 0.01
 
 _PAGE = f"""
 SELECT account, user, label, ifnull(name, ''), ifnull(plan, ''),
@@ -37,14 +42,28 @@ GROUP BY account, user ORDER BY account, user
 """
 
 
+_reading, _asking = Semaphore(), WeakValueDictionary[str | None, Semaphore]()
+
+
+@contextmanager
+def _turn(account: str | None) -> Iterator[None]:
+    """Accounts take turns, with a pause between: SQLite's log grows while any reader is open."""
+    with _asking.setdefault(account, Semaphore()), _reading:
+        gevent.sleep(PAUSE_SECONDS)
+        yield
+
+
 def usage_page(desk: Desk, ledger: Ledger, query: UsageQuery, only: str | None) -> UsagePage:
     """One account's, with its users' sealed names, or for the operator everyone's without."""
     start, end = query.start // HOUR, query.end // HOUR
     account, _, user = query.cursor.partition("/")
     bounds = {"account": only or account, "user": user, "last_account": only or "~"}
 
-    ledger.require_written()
-    with closing(sqlite3.connect(desk.state.path, timeout=0, check_same_thread=False)) as db:
+    with (
+        _turn(only),
+        closing(sqlite3.connect(desk.state.path, timeout=0, check_same_thread=False)) as db,
+    ):
+        ledger.require_written()
         # Both views are of this moment, so a stream in flight is never taken for a failure.
         db.execute("BEGIN").execute("SELECT 1 FROM meters LIMIT 1")
         running: Counter[tuple[str, str]] = Counter()
