@@ -34,6 +34,17 @@ def home() -> Path:
     return expand(chosen).absolute() if chosen else user_config_path("keyturn")
 
 
+def exists(path: Path) -> bool:
+    """Path's own takes a closed folder or a failing disk for a missing file."""
+    try:
+        path.stat()
+    except FileNotFoundError, NotADirectoryError:
+        return False
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return True
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:

@@ -209,3 +209,11 @@ def test_the_settings_can_publish_a_release_manifest_and_no_other_file(make_appl
     (home / "mine.json").write_bytes(signed.manifest)
     verdict = verify_live(appliance.start().url, load_policy(appliance.policy))
     assert verdict.accepted and verdict.evidence.release == signed
+
+
+@pytest.mark.parametrize("command", [("tenant", "token", "acme"), ("operator", "invite", "acme")])
+def test_a_key_out_of_reach_is_not_called_missing(keyturn, tmp_path, monkeypatch, command):
+    monkeypatch.setenv("KEYTURN_HOME", str(home := tmp_path / "elsewhere"))
+    assert "there is no" in keyturn(*command, status=2)
+    home.symlink_to(home)
+    assert "cannot read" in keyturn(*command, status=2)

@@ -14,12 +14,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from keyturn.errors import ApiError
+from keyturn.gateway import departures
 from keyturn.gateway.accounts import listed
 from keyturn.gateway.backups.checking import check
 from keyturn.gateway.backups.merging import merge
 from keyturn.gateway.state import State
 from keyturn.protocol.invite import Invite
 from keyturn.protocol.signing import tenant_id
+from keyturn.runtime import Runtime
 from keyturn_policies.plans import Plan
 
 KEYS = {tenant_id(bytes([number]) * 32): bytes([number]) * 32 for number in range(8)}
@@ -198,3 +200,15 @@ class Accounts(RuleBasedStateMachine):
 
 TestAccounts = Accounts.TestCase
 TestAccounts.settings = settings(max_examples=60, stateful_step_count=50)
+
+
+def test_a_disk_that_fails_clears_nobody_and_keeps_no_key_loaded(tmp_path, monkeypatch):
+    state, runtime, evicted = State(tmp_path / "state"), Runtime(tmp_path), []
+    monkeypatch.setattr(departures, "call", lambda _, route, *a, **k: evicted.append(route))
+    for name, identity in zip("ab", KEYS.values(), strict=False):
+        state.register(identity, Invite(id=name, name=name, plan="default", exp=0), "")
+    state.remove("ab")
+    runtime.adapters.symlink_to(runtime.adapters)
+    assert not departures.Departures(runtime, state).finish() and len(evicted) == 2
+    runtime.adapters.unlink()
+    assert departures.Departures(runtime, state).finish()

@@ -143,6 +143,6 @@ def _file_source(file: str | os.PathLike[str], origin: str) -> Source:
     # Errors quote a path.
     if len(str(path)) > MAX_PATH_LENGTH or f"{PREFIX}v" in str(path):
         raise InputError(f"{origin} is no path; a credential itself goes in {TEXT_VARIABLE}")
-    if os.path.isfile(path):  # noqa: PTH113 - Path's own raises if a folder is closed
+    if path.is_file():
         return lambda: parse(read_text(path), str(path))
     return partial(parse, read_text(path), str(path))  # a pipe can be read only once

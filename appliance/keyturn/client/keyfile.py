@@ -12,7 +12,7 @@ from filelock import FileLock
 from pydantic import Field, model_validator
 
 from keyturn.errors import InputError, KeyturnError
-from keyturn.files import home, read_json, write_json
+from keyturn.files import exists, home, read_json, write_json
 from keyturn.protocol.names import NAME, NAME_RULE
 from keyturn.protocol.record import Record, Revocations
 from keyturn.protocol.sealing import TenantKeys
@@ -133,7 +133,7 @@ class KeyStore:
             return after
 
     def _existing_path(self) -> Path:
-        if not self.path.exists():
+        if not exists(self.path):
             raise InputError(
                 f"there is no key file {self.path}; run `keyturn tenant onboard {self.name}`"
             )

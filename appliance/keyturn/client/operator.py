@@ -15,7 +15,7 @@ from keyturn.client.http import appliance_url
 from keyturn.client.line import Line
 from keyturn.client.verification import read_once
 from keyturn.errors import InputError, KeyturnError
-from keyturn.files import expand, home, read_json, write_json, write_text
+from keyturn.files import exists, expand, home, read_json, write_json, write_text
 from keyturn.protocol.accounts import (
     MAX_NAMES,
     Assignment,
@@ -159,6 +159,6 @@ def _expiry(lifetime: float) -> int:
 
 
 def read_key() -> bytes:
-    if not (path := home() / "operator.key").exists():
+    if not exists(path := home() / "operator.key"):
         raise InputError(f"there is no {path}; run `keyturn operator init`, or copy the key here")
     return read_json(path, OperatorKey).key

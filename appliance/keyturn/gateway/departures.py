@@ -20,6 +20,8 @@ from keyturn.runtime import Runtime, call
 EVICT_SECONDS = 20
 RETRY_SECONDS = 3
 
+log = logging.getLogger("keyturn")
+
 
 class Departures:
     def __init__(self, runtime: Runtime, state: State) -> None:
@@ -33,16 +35,21 @@ class Departures:
 
     def finish(self) -> bool:
         """Whether nothing is left for later."""
+        failure: Exception | None = None
         try:
             leaving = self._state.db.execute("SELECT id FROM tenants WHERE leaving").fetchall()
             for (tenant,) in leaving:
-                self.see_off(tenant)
+                try:
+                    self.see_off(tenant)
+                except OSError as error:  # one bad folder must not keep the others' keys loaded
+                    failure = error
         except ApiError:
             return False
-        except OSError, sqlite3.Error:
-            logging.getLogger("keyturn").exception("cannot clear away a tenant that has left")
-            return False
-        return True
+        except sqlite3.Error as error:
+            failure = error
+        if failure:
+            log.error("cannot clear away a tenant that has left", exc_info=failure)
+        return not failure
 
     def see_off(self, tenant: str) -> None:
         with self.lock:
@@ -58,10 +65,9 @@ class Departures:
     def _delete_adapters(self, tenant: str) -> None:
         def delete() -> None:
             with suppress(FileNotFoundError):
-                shutil.rmtree(folder)
+                shutil.rmtree(self._runtime.adapters / tenant)
 
-        if (folder := self._runtime.adapters / tenant).exists():
-            aside(delete)
+        aside(delete)
 
     def _mark(self, tenant: str, *, leaving: bool) -> None:
         with self._state.db as db:
