@@ -132,24 +132,36 @@ def test_users_who_wait_for_the_disk_count_once(books):
     books.state.db.rollback()
 
 
-def test_a_flood_of_reports_holds_up_neither_others_nor_the_state(books, monkeypatch):
+@pytest.mark.parametrize("defended", [True, False])
+def test_a_flood_of_reports_holds_up_neither_others_nor_the_state(books, monkeypatch, defended):
     """SQLite's log grows for as long as any reader is open."""
 
     def slowly(work):
-        gevent.sleep(0.03)
+        nonlocal reads
+        reads += 1
+        gevent.sleep(0.02)
         return work()
 
+    def flood(account, delay):
+        gevent.sleep(delay)
+        while writing:
+            books.tokens(only=account)
+
     monkeypatch.setattr(reports, "aside", slowly)
+    if not defended:
+        monkeypatch.setattr(reports, "_turn", nullcontext)
     books.ledger._db.execute("PRAGMA wal_autocheckpoint = 1")
-    flood = [gevent.spawn(books.tokens, only=account) for account in "ab" * 10]
-    operator = gevent.spawn(lambda: (books.tokens(), sum(each.ready() for each in flood)))
-    writes = 0
-    while not all(each.ready() for each in flood):
-        books.add("c")
-        writes += 1
+    reads, writing = 0, True
+    floods = [gevent.spawn(flood, account, at / 1000) for at, account in enumerate("ab" * 10)]
+    operator = gevent.spawn_later(0.02, lambda: (reads, books.tokens(), reads))
+    for _ in range(200):
         gevent.sleep(0.002)
-    assert operator.get()[1] <= 3
-    assert books.state.path.with_suffix(".db-wal").stat().st_size < 4096 * max(writes / 2, 50)
+        books.add("c")
+    writing = False
+    gevent.joinall(floods, raise_error=True)
+    before, _, after = operator.get()
+    pages = books.state.path.with_suffix(".db-wal").stat().st_size // 4096
+    assert (after - before <= 4 and pages < 100) == defended
 
 
 @given(st.text(min_size=1, max_size=256).filter(str.isprintable))

@@ -48,6 +48,7 @@ _reading, _asking = Semaphore(), WeakValueDictionary[str | None, Semaphore]()
 @contextmanager
 def _turn(account: str | None) -> Iterator[None]:
     """Accounts take turns, with a pause between: SQLite's log grows while any reader is open."""
+    gevent.sleep()  # or a newcomer would get a lock before the waiter that has just been woken
     with _asking.setdefault(account, Semaphore()), _reading:
         gevent.sleep(PAUSE_SECONDS)
         yield
