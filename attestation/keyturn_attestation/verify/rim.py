@@ -120,7 +120,9 @@ def _read_signed(xml: bytes, signer: x509.Certificate) -> Rim:
 
 
 def _signed_element(xml: bytes, signer: x509.Certificate) -> etree._Element:
-    from signxml.algorithms import DigestAlgorithm, SignatureMethod  # slow to import
+    # Slow to import. The package comes first, or two threads can deadlock on its modules.
+    import signxml  # noqa: F401
+    from signxml.algorithms import DigestAlgorithm, SignatureMethod
     from signxml.verifier import SignatureConfiguration, XMLVerifier
 
     expected = SignatureConfiguration(
