@@ -2,8 +2,11 @@
 
 import os
 import ssl
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -44,4 +47,28 @@ class TlsIdentity:
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.num_tickets = 0  # keyturn's clients never resume a session
         context.load_cert_chain(self.file)
+        context.sslsocket_class = _forgetting_errors(context.sslsocket_class)
         return context
+
+
+def _forgetting_errors(socket_class: type[ssl.SSLSocket]) -> type[ssl.SSLSocket]:
+    """Python leaves a broken connection's error in OpenSSL's queue, which all greenlets share.
+
+    Every other connection would then fail as soon as it had to wait (CPython's gh-148594).
+    """
+    scratch = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+
+    def forgetting(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **options: Any) -> Any:
+            try:
+                return method(*args, **options)
+            except OSError:
+                with suppress(ssl.SSLError):
+                    scratch.set_ciphers("none")  # `ssl` empties the queue as it refuses this
+                raise
+
+        return call
+
+    names = "do_handshake", "read", "send", "write", "unwrap"
+    methods = {name: forgetting(getattr(socket_class, name)) for name in names}
+    return type(socket_class.__name__, (socket_class,), methods)
