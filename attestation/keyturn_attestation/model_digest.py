@@ -4,6 +4,7 @@ import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from stat import S_ISDIR
 
 # What OpenSSF model-signing leaves out by default.
 IGNORED = {".git", ".gitattributes", ".github", ".gitignore", "model.sig"}
@@ -16,7 +17,8 @@ def model_digest(folder: Path) -> str:
     SHA-256 digests, in path order. That alone would not notice a chat template renamed out of use,
     so NAMES covers the paths.
     """
-    paths = sorted(path for path in _entries(folder) if path.is_file())
+    # `is_file` would leave out, unhashed, a file for which the host's disk fails just then.
+    paths = sorted(path for path in _entries(folder) if not S_ISDIR(path.stat().st_mode))
     with ThreadPoolExecutor() as pool:
         subject = hashlib.sha256(b"".join(pool.map(_file_digest, paths)))
     names = hashlib.sha256(b"\0".join(os.fsencode(path.relative_to(folder)) for path in paths))

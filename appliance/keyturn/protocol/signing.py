@@ -27,21 +27,21 @@ class Signed(Document):
     def sign(self, secret: bytes) -> str:
         return _jws.encode(
             self.model_dump_json(exclude_none=True).encode(),
-            Ed25519PrivateKey.from_private_bytes(secret),
+            jwt.Key.load(Ed25519PrivateKey.from_private_bytes(secret), "EdDSA"),
             algorithm="EdDSA",
             headers={"typ": self.kind},
         )
 
     @classmethod
     def verify(cls, text: str, signer: bytes) -> Self:
-        return cls._decode(text, Ed25519PublicKey.from_public_bytes(signer))
+        return cls._decode(text, jwt.Key.load(Ed25519PublicKey.from_public_bytes(signer), "EdDSA"))
 
     @classmethod
     def unverified(cls, text: str) -> Self:
         return cls._decode(text, None)
 
     @classmethod
-    def _decode(cls, text: str, key: Ed25519PublicKey | None) -> Self:
+    def _decode(cls, text: str, key: jwt.Key | None) -> Self:
         try:
             signed = _jws.decode_complete(
                 text, key or "", ["EdDSA"], {"verify_signature": key is not None}

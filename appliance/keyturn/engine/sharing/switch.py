@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from keyturn.errors import ApiError
+from keyturn.files import exists
 
 
 class Switch:
@@ -12,7 +13,7 @@ class Switch:
 
     def __init__(self, tell_core: Callable[[bool], Awaitable[None]], stopped: Path) -> None:
         self._tell_core, self._stopped, self._turning = tell_core, stopped, asyncio.Lock()
-        self.pooling = not stopped.exists()
+        self.pooling = not exists(stopped)
 
     async def turn(self, pooling: bool) -> None:
         async with self._turning:
