@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.appliance import Appliance
-from tests.support.device import ON_CUDA
+from tests.support.device import DEVICE, ON_CUDA
 from tests.support.impostor import Impostor
 from tests.support.models import placeholder_model, tiny_model
 
@@ -26,6 +27,25 @@ settings.load_profile("seeded")
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KEYTURN_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True)
+def one_platform():
+    """vLLM settles on a platform once, so a careless import would fail other files' tests."""
+    was_imported = "vllm" in sys.modules
+    yield
+    if not was_imported and "vllm" in sys.modules:
+        from vllm.platforms import current_platform
+
+        assert current_platform.device_type == DEVICE, "use the fixture `engines_vllm`"
+
+
+@pytest.fixture(scope="module")
+def engines_vllm():
+    from tests.support.engines import engine_environment
+
+    with engine_environment():
+        yield
 
 
 @pytest.fixture(scope="session")

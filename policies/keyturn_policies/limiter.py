@@ -23,7 +23,7 @@ class OverPlan(Exception):
     limit: Limit
     allowed: int
     asked: int
-    wait: float | None = None  # until it fits, in seconds. None: it never will.
+    wait: float | None = None  # until it may fit, in seconds. None: it never will.
 
 
 class Size(NamedTuple):
@@ -50,6 +50,7 @@ class Reservation:
     time: float
     requests: int
     tokens: int
+    unsettled: int = 0
     expired: bool = False
 
 
@@ -58,6 +59,7 @@ class _Window:
     reservations: deque[Reservation] = field(default_factory=deque)
     requests: int = 0
     tokens: int = 0
+    unsettled: int = 0  # of those, what running requests have reserved
 
 
 def allowance(plan: Plan, size: Size, stated: bool) -> int:
@@ -109,16 +111,21 @@ class Limiter:
         reservation = Reservation(account, self._clock(), 0, 0)
         self._by_age.append(reservation)
         self._windows.setdefault(account, _Window()).reservations.append(reservation)
-        self.settle(reservation, tokens)
+        self._count(reservation, 1, tokens, unsettled=tokens)
         return reservation
 
     def settle(self, reservation: Reservation, tokens: int, requests: int = 1) -> None:
         """Count what a request has used in place of what it reserved."""
+        self._count(reservation, requests, tokens, unsettled=0)
+
+    def _count(self, reservation: Reservation, requests: int, tokens: int, unsettled: int) -> None:
         if not reservation.expired:
             window = self._windows[reservation.account]
             window.requests += requests - reservation.requests
             window.tokens += tokens - reservation.tokens
+            window.unsettled += unsettled - reservation.unsettled
             reservation.requests, reservation.tokens = requests, tokens
+            reservation.unsettled = unsettled
 
     def left(self, account: str, plan: Plan) -> Left:
         window = self._window(account)
@@ -136,6 +143,9 @@ class Limiter:
         extra_requests = window.requests + 1 - plan.requests_per_minute
         extra_tokens = window.tokens + tokens - plan.tokens_per_minute
         too_many, wait = extra_requests > 0, None
+        if not too_many and 0 < extra_tokens <= window.unsettled:
+            # Most requests end with far fewer tokens than they reserved, and clients sleep as told.
+            raise OverPlan("tokens", plan.tokens_per_minute, tokens, wait=1)
         for reservation in window.reservations:
             if extra_requests <= 0 and extra_tokens <= 0:
                 break

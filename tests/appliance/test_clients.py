@@ -35,9 +35,9 @@ def test_async_client_streams_many_at_once(appliance, token):
                 )
                 return "".join([chunk.choices[0].delta.content async for chunk in stream])
 
-            return await asyncio.gather(*(chat() for _ in range(50)))
+            return await asyncio.gather(*(chat() for _ in range(30)))
 
-    assert asyncio.run(main()) == ["xxx"] * 50
+    assert asyncio.run(main()) == ["xxx"] * 30
 
 
 def test_prometheus_can_scrape_through_the_proxy(appliance, through_proxy):

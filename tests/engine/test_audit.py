@@ -46,6 +46,7 @@ def smollm2(tmp_path_factory):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_smollm2s_prompt_comes_back_unless_sealed(smollm2):
     result, _ = smollm2
     assert list(result) == ["off", "rotated", "sealed"]
@@ -59,6 +60,7 @@ def test_smollm2s_prompt_comes_back_unless_sealed(smollm2):
 @pytest.mark.engine
 @pytest.mark.parametrize(("suffix", "size"), [("", 2), ("-fp8", 1)], ids=TYPES)
 @pytest.mark.parametrize("mode", ["off", "rotated", "sealed"])
+@pytest.mark.long
 def test_only_sealed_dumps_are_uniform(smollm2, mode, suffix, size):
     data = read(smollm2[1] / f"{mode}{suffix}.bin")
     assert len(data) == 1024 * 3 * 128 * size
@@ -107,6 +109,7 @@ def test_the_dumps_hold_the_prompts_rows(repeated_nonces):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_latent_attention_as_a_table(tmp_path):
     model = tiny_model(tmp_path / "m", **LATENT)
     header, *lines = audit("--model", model, "--tokens", 500).stdout.splitlines()

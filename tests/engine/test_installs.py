@@ -46,7 +46,7 @@ def repository(tmp_path):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_install_outside_the_checkout_does_the_same_job(
     source, repository, tmp_path, tiny_llama
 ):

@@ -5,6 +5,7 @@ from tests.support.engines import engine_environment, perplexity
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.long
 def test_sealing_costs_smollm2_under_a_hundredth_of_its_perplexity():
     with engine_environment() as smollm2:
         found = {

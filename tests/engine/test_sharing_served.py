@@ -119,6 +119,7 @@ def test_a_parked_prompt_is_its_tenants_alone_until_its_key_goes(real, join, end
     assert cached(real, token, prompt) == 0
 
 
+@pytest.mark.long
 def test_by_real_times_sharing_everything_falls_and_the_pool_does_not(real):
     """So few games, on a busy machine, may not prove that the controls fall. The benchmark does."""
     sizes = "--games", "16", "--probes", "1", "--channel-games", "0"

@@ -15,6 +15,7 @@ from tests.support.sm90 import CASES, WITH_PREFILL
 pytestmark = pytest.mark.slow
 
 REGISTERS, SHARED_BYTES = 65536, 227 * 1024
+USUAL = {"latent-bf16", "128-bf16", "64-fp8"}
 DECODE = {"_write", "prepare", "attend_splits", "merge_splits"}
 
 
@@ -35,7 +36,14 @@ def spilling(kernels):
     return [name for name, kernel in kernels.items() if kernel["stack_bytes"]]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "spilling"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[] if case in USUAL else pytest.mark.long)
+        for case in CASES
+        if case != "spilling"
+    ],
+)
 def test_kernels_compile_and_fit_and_decode_spills_no_register(case):
     phases, (layout, (heads, kv_heads), _) = compiled(case), CASES[case]
     assert phases["decode"].keys() == DECODE

@@ -57,8 +57,13 @@ def test_it_admits_exactly_what_fits_and_says_when_the_rest_will(script):
                 reservation = limiter.reserve(account, PLAN, number)
             except OverPlan as over:
                 limiter.leave(account)
-                assert fits(account, number, clock.now + over.wait)
-                assert not fits(account, number, clock.now + over.wait - 0.5)
+                assert not fits(account, number, clock.now)
+                held = sum(line[2] for _, line in running[account] if line[1] > clock.now - 60)
+                if fits(account, number - held, clock.now):
+                    assert over.wait == 1
+                else:
+                    assert fits(account, number, clock.now + over.wait)
+                    assert not fits(account, number, clock.now + over.wait - 0.5)
                 continue
             assert fits(account, number, clock.now)
             admitted.append([account, clock.now, number])

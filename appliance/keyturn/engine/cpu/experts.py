@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+
+from keyturn.engine.cpu.products import linear
 
 
 class Experts(UnquantizedFusedMoEMethod):

@@ -29,9 +29,9 @@ class CpuPlatform(Platform):
         from vllm.triton_utils.dispatcher import register_kernels
         from vllm.v1.worker.gpu import model_runner
 
-        from keyturn.engine.cpu import bookkeeping, sampling
+        from keyturn.engine.cpu import bookkeeping, products, sampling
 
-        register_kernels(bookkeeping.OVERRIDES | sampling.OVERRIDES)
+        register_kernels(bookkeeping.OVERRIDES | products.OVERRIDES | sampling.OVERRIDES)
         model_runner.BlockTables = bookkeeping.CpuBlockTables
         # The rest are interpreted, which would spend a third of its time on checks that it ignores.
         interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
