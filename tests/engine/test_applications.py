@@ -13,7 +13,7 @@ from tests.support.appliance import start_proxy, stop
 
 pytestmark = pytest.mark.engine
 
-NODE_PACKAGE = "openai@6.49.0"  # the last that runs on Node.js 20
+NODE_PACKAGE = "openai@7.83.0"
 LETTERS = dict.fromkeys(b"abcdefgh", 100)
 
 

@@ -80,3 +80,22 @@ def test_an_install_outside_the_checkout_does_the_same_job(
         check_demo(run(venv / "bin" / "python", demo, tiny_llama, cwd=tmp_path, env=environment))
     finally:
         shutil.rmtree(venv, ignore_errors=True)  # gigabytes
+
+
+@pytest.mark.install
+def test_a_tenant_on_the_newest_python(repository, tmp_path, appliance):
+    found = subprocess.run([UV, "python", "find", "--no-project", "3.15"], capture_output=True)
+    if found.returncode:
+        pytest.skip("Python 3.15 is not installed")
+    run(UV, "venv", "--python", "3.15", venv := tmp_path / "venv")
+    run(UV, "pip", "install", "--python", venv, repository, "openai")
+    tenant = venv / "bin" / "keyturn", "tenant"
+    where = "--url", appliance.url, "--policy", appliance.policy
+    run(*tenant, "onboard", "newest", "--invite", appliance.invite("newest"), *where)
+    token = run(*tenant, "token", "newest").strip()
+    application = f"""if True:
+        import keyturn, openai
+        http = keyturn.http_client({appliance.url!r}, policy={str(appliance.policy)!r})
+        client = openai.OpenAI(base_url="{appliance.url}/v1", api_key={token!r}, http_client=http)
+        print(client.models.list().data[0].id)"""
+    assert run(venv / "bin" / "python", "-c", application, cwd=tmp_path) == "m\n"
