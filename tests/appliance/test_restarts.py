@@ -196,3 +196,11 @@ def test_a_stop_signal_is_not_lost_wherever_it_lands(make_appliance):
     appliance = make_appliance("signal_in_a_finaliser").start()
     (appliance.folder / "cue").touch()
     assert appliance.process.wait(30) == 0, appliance.log
+
+
+def test_nor_while_the_gateways_worker_starts(make_appliance):
+    appliance = make_appliance("slow_worker")
+    appliance.launch()
+    eventually((appliance.folder / "cue").exists)
+    appliance.process.terminate()
+    assert appliance.process.wait(20) == 0, appliance.log

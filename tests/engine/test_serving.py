@@ -196,7 +196,9 @@ def engine_core(appliance):
     return next(int(pid) for pid in children if "Core" in Path(f"/proc/{pid}/cmdline").read_text())
 
 
-@pytest.mark.parametrize("fault", ["raises", "killed", "core killed"])
+@pytest.mark.parametrize(
+    "fault", ["raises", pytest.param("killed", marks=pytest.mark.long), "core killed"]
+)
 def test_a_failing_engine_logs_no_prompt_and_comes_back(real, fault):
     revoked = real.tenants.token("acme")
     real.tenants.run("tenant", "revoke", "acme", revoked)

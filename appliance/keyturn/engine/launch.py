@@ -120,7 +120,6 @@ def serve(runtime: Runtime) -> None:
     settings = runtime.settings()
     prepare_environment(runtime.folder, settings.engine.device)
     warnings.simplefilter("ignore", FutureWarning)  # vLLM's, and nothing that an operator can mend
-    backend_for(runtime.model)  # so that a refusal does not wait for vLLM's import
 
     import uvloop
     from vllm.entrypoints.common.cli_args import make_arg_parser

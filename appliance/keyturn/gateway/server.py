@@ -1,6 +1,7 @@
 """gunicorn with one gevent worker, on the attested TLS key."""
 
 import json
+import signal
 import socket
 import sys
 from collections.abc import Iterator
@@ -66,6 +67,11 @@ class Gateway(BaseApplication):
 
 class Worker(GeventWorker):
     """gunicorn's worker would wait for ever on a stalled peer, and at a stop on idle ones."""
+
+    def init_process(self) -> None:
+        # The handler that it inherits would swallow a stop, until gevent has been set up.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        super().init_process()
 
     def run(self) -> None:
         self._idle: dict[Any, Any] = {}

@@ -77,6 +77,14 @@ def spawned_core(process, scratch):
         launch.prepare_environment = with_spawning
 
 
+def slow_worker(process, scratch):
+    if process == "gateway":
+        from gunicorn.workers.ggevent import GeventWorker
+
+        patch = GeventWorker.patch
+        GeventWorker.patch = lambda self: (scratch / "cue").touch() or time.sleep(3) or patch(self)
+
+
 def open_logs(process, scratch):
     from keyturn import logs
 
