@@ -11,6 +11,7 @@ import random
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,6 +112,7 @@ def main():
     parser.add_argument("--bursts", type=int, nargs="+", default=[20, 200])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "^deprecated$")  # openai, of its completions
     os.environ.update(
         KEYTURN_ALLOW_SIMULATED="1",
         HF_HUB_DISABLE_TELEMETRY="1",
