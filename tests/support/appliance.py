@@ -109,6 +109,7 @@ class Home:
         return other
 
     def spawn(self, *arguments, log, **environment):
+        self.path.mkdir(mode=0o700, exist_ok=True)
         with log.open("ab") as output:
             process = subprocess.Popen(
                 [*KEYTURN, *map(str, arguments)],
