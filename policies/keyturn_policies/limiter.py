@@ -56,7 +56,7 @@ class Reservation:
 
 @dataclass(slots=True)
 class _Window:
-    reservations: deque[Reservation] = field(default_factory=deque)
+    reservations: list[Reservation] = field(default_factory=list)  # a deque starts at 760 bytes
     requests: int = 0
     tokens: int = 0
     unsettled: int = 0  # of those, what running requests have reserved
@@ -164,7 +164,7 @@ class Limiter:
             self.settle(oldest, 0, requests=0)
             oldest.expired = True
             reservations = self._windows[oldest.account].reservations
-            reservations.popleft()
+            del reservations[0]
             if not reservations:
                 del self._windows[oldest.account]
         return self._windows.get(account) or _Window()

@@ -13,13 +13,14 @@ from keyturn.protocol.tokens import Token
 from keyturn.protocol.visit import PLAN_HEADER, RECORD_HEADER, TENANT_HEADER, USER_HEADER, Standing
 from keyturn_policies.plans import Plan
 
+RECENT = 1024  # tokens and accounts that are remembered, at about 3 kB for each
 _NO_REVOCATIONS = Revocations()
 
 # Applications send the same token again and again. Expiry and revocation are never cached.
-_verified = lru_cache(4096)(Token.verify)
+_verified = lru_cache(RECENT)(Token.verify)
 
 
-@lru_cache(4096)
+@lru_cache(RECENT)
 def _unverified_issuer(text: str) -> str:
     return Token.unverified(text).iss
 
@@ -33,7 +34,7 @@ def _check_revocations(revocations: Revocations, token: Token) -> None:
         raise _refusal("The token has been revoked.")
 
 
-@lru_cache(4096)
+@lru_cache(RECENT)
 def _account(state: State, revision: int, tenant: str) -> Account:
     if account := state.account(tenant):
         return account
