@@ -32,9 +32,9 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def one_platform():
     """vLLM settles on a platform once, so a careless import would fail other files' tests."""
-    was_imported = "vllm" in sys.modules
+    was_imported = "vllm.platforms" in sys.modules
     yield
-    if not was_imported and "vllm" in sys.modules:
+    if not was_imported and "vllm.platforms" in sys.modules:
         from vllm.platforms import current_platform
 
         assert current_platform.device_type == DEVICE, "use the fixture `engines_vllm`"

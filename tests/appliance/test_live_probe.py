@@ -242,6 +242,7 @@ def crowd(appliance, monkeypatch):
 
 
 def test_a_crowd_is_served_writes_no_key_and_is_removed_on_ctrl_c(appliance, crowd):
+    keys = set(appliance.home.path.rglob("*.key"))
     with pytest.raises(KeyboardInterrupt), crowd:
         guests = crowd.join(3)
         assert [appliance.outcome(guest.token) for guest in guests] == ["ok"] * 3
@@ -249,7 +250,7 @@ def test_a_crowd_is_served_writes_no_key_and_is_removed_on_ctrl_c(appliance, cro
         raise KeyboardInterrupt
     assert {appliance.post(guest.token).status_code for guest in guests} == {401}
     assert not registered(crowd, appliance)
-    assert [path.name for path in appliance.home.path.rglob("*.key")] == ["operator.key"]
+    assert set(appliance.home.path.rglob("*.key")) == keys
 
 
 def test_a_guest_that_never_got_in_keeps_no_other_from_being_removed(appliance, crowd, monkeypatch):
