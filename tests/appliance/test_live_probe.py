@@ -276,7 +276,7 @@ def test_a_crowd_is_removed_after_a_restart_or_else_says_so(make_appliance, monk
 
 def test_a_crowd_needs_a_plan_that_exists(appliance, monkeypatch):
     monkeypatch.setenv("KEYTURN_HOME", str(appliance.home.path))
-    with pytest.raises(InputError, match="plans are: default"):
+    with pytest.raises(InputError, match=r"plans are: .*default"):
         Crowd(appliance.url, appliance.policy, plan="walrus")
 
 
