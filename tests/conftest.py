@@ -1,5 +1,4 @@
 import os
-import sys
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -18,6 +17,10 @@ os.environ.update(
     DO_NOT_TRACK="1",
     TRITON_INTERPRET="0" if ON_CUDA else "1",  # `make test-gpu` leaves this file out
     no_proxy="127.0.0.1",
+    # vLLM settles on a platform once, in whichever test imports it first.
+    KEYTURN_ENGINE_DEVICE=DEVICE,
+    VLLM_NO_USAGE_STATS="1",
+    **({} if ON_CUDA else {"CUDA_VISIBLE_DEVICES": ""}),
 )
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -27,25 +30,6 @@ settings.load_profile("seeded")
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KEYTURN_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
-
-
-@pytest.fixture(autouse=True)
-def one_platform():
-    """vLLM settles on a platform once, so a careless import would fail other files' tests."""
-    was_imported = "vllm.platforms" in sys.modules
-    yield
-    if not was_imported and "vllm.platforms" in sys.modules:
-        from vllm.platforms import current_platform
-
-        assert current_platform.device_type == DEVICE, "use the fixture `engines_vllm`"
-
-
-@pytest.fixture(scope="module")
-def engines_vllm():
-    from tests.support.engines import engine_environment
-
-    with engine_environment():
-        yield
 
 
 @pytest.fixture(scope="session")

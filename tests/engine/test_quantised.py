@@ -83,7 +83,6 @@ def as_blocks(weight):
 @pytest.mark.parametrize(
     ("config", "quantise"), [(AWQ, as_awq), (FP8, as_fp8), (BLOCKS, as_blocks)]
 )
-@pytest.mark.usefixtures("engines_vllm")
 def test_quantised_weights_are_served(make_appliance, tiny_llama, tmp_path, config, quantise):
     from transformers import AutoModelForCausalLM
 

@@ -8,7 +8,7 @@ from keyturn.engine import word_cache
 
 
 @pytest.mark.parametrize("switched_off", [True, False])
-def test_vllms_tokenizers_remember_no_word(engines_vllm, monkeypatch, switched_off):
+def test_vllms_tokenizers_remember_no_word(monkeypatch, switched_off):
     from vllm.tokenizers.hf import maybe_make_thread_pool
 
     if switched_off:
