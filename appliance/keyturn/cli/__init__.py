@@ -11,6 +11,7 @@ from keyturn.cli import (
     audit,
     doctor,
     evidence,
+    image,
     operator,
     policy,
     proxy,
@@ -35,6 +36,7 @@ app.add_typer(operator.app, name="operator")
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(policy.app, name="policy")
 app.add_typer(evidence.app, name="evidence")
+app.add_typer(image.app, name="image")
 app.add_typer(audit.app, name="audit")
 app.add_typer(sharing.app, name="sharing")
 

@@ -1,0 +1,3 @@
+from keyturn.cli.common import group
+
+app = group("Pack, boot and measure the VM image.")
