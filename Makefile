@@ -21,13 +21,13 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(PYTEST) -m "not long"
+	$(PYTEST) -m "not long and not image"
 
 test-long: $(INSTALLED)
 	$(PYTEST) -m long
 
 quick: lint
-	$(PYTEST) -m "not engine and not install and not slow and not long"
+	$(PYTEST) -m "not engine and not install and not slow and not long and not image"
 
 test-gpu:
 	$(KERNELS) -c "import torch; assert torch.cuda.is_available(), 'this needs an NVIDIA GPU'"
