@@ -7,13 +7,14 @@ INSTALLED := .venv/installed
 # Two workers with a thread each: most tests wait for one process at a time.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 GPU_TESTS := graphs cache parking sharing scheduler serving sharing_served adapters_served api isolation
+PROFILE ?= simulated
 FUZZ_SECONDS ?= 600
 FUZZ_JOBS ?= $(shell nproc)
 # The kernels need no install: any Python with torch and triton will do.
 KERNELS := PYTHONPATH=kernels $(or $(wildcard $(BIN)/python),python3)
 
 .PHONY: install demo test test-long test-gpu test-gpu-engine lint quick bench bench-spine bench-cache bench-kernels bench-attest \
-	bench-density bench-probe bench-bill bench-fairness fuzz lock clean
+	bench-density bench-probe bench-bill bench-fairness fuzz lock image image-test image-lock release clean
 
 install: $(INSTALLED)
 
@@ -58,6 +59,18 @@ lock: $(UV)
 	$(UV) pip compile --quiet --upgrade --generate-hashes --no-header --no-annotate \
 		--python-version $(PYTHON_VERSION) --python-platform x86_64-manylinux_2_36 \
 		--extra appliance --group dev pyproject.toml --output-file locks/requirements.txt
+
+image: $(INSTALLED)
+	$(BIN)/python -m image.builder build --profile $(PROFILE)
+
+image-test: $(INSTALLED)
+	$(BIN)/pytest -m image --durations 0 tests/image
+
+image-lock: $(INSTALLED)
+	$(BIN)/python -m image.builder lock
+
+release: $(INSTALLED)
+	$(BIN)/keyturn image release build/image $(if $(KEY),--key "$(KEY)") $(RELEASE_OPTIONS)
 
 clean:
 	rm -rf .tools .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import shutil
 import socket
 from collections.abc import Iterable, Mapping
@@ -37,26 +38,36 @@ class Runtime:
         return self.folder / "catalogue.json"
 
     @property
+    def release_file(self) -> Path:
+        return self.folder / "release.json"
+
+    @property
+    def simulator_file(self) -> Path:
+        return self.folder / "simulator.json"
+
+    @property
     def parked(self) -> Path:
-        """A link to the folder for parked files."""
+        """Stands for the folder for parked files."""
         return self.folder / "parked"
 
     @property
     def adapters(self) -> Path:
-        """A link to the folder of adapters: `TENANT_ID/FILE`, each encrypted and never changed."""
+        """Stands for the folder of adapters: `TENANT_ID/FILE`, encrypted and never changed."""
         return self.folder / "adapters"
+
+    # Each part has a folder of its own, since in the image each is another user.
 
     @property
     def attester(self) -> Path:
-        return self.folder / "attester.sock"
+        return self.folder / "attester/socket"
 
     @property
     def engine(self) -> Path:
-        return self.folder / "engine.sock"
+        return self.folder / "engine/socket"
 
     @property
     def gateway_ready(self) -> Path:
-        return self.folder / "gateway.ready"
+        return self.folder / "gateway/ready"
 
     def settings(self) -> Settings:
         return read_toml(self.settings_file, Settings)
@@ -66,6 +77,13 @@ class Runtime:
 
     def sharing(self) -> Sharing:
         return Sharing(catalogue=self.catalogue().digest, pool_q=self.settings().sharing.pool_q)
+
+
+def announce_ready() -> None:
+    """To systemd, in the image."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(b"READY=1", address)
 
 
 def delete_parked(parent: Path, sparing: Path | None = None) -> None:

@@ -1,5 +1,6 @@
 """`appliance.toml`: a closed schema, which can pass no flag, environment or code to the engine."""
 
+import hashlib
 import json
 from ipaddress import ip_address
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from keyturn.files import expand
+from keyturn.errors import InputError
+from keyturn.files import expand, home
 from keyturn_attestation.claims import CacheMode, Document
 from keyturn_attestation.collect.sources import CollateralSettings
 from keyturn_policies.pins import Operator
@@ -102,6 +104,16 @@ class Settings(Document):
     @property
     def model_names(self) -> list[str]:
         return list(dict.fromkeys([self.model_name, *self.aliases]))
+
+
+def find_settings(config: Path | None) -> Path:
+    if not (config := config or home() / "appliance.toml").exists():
+        raise InputError(f"there is no {config}; run `keyturn operator init`")
+    return config
+
+
+def settings_digest(file: bytes) -> str:
+    return f"sha256:{hashlib.sha256(file).hexdigest()}"
 
 
 def is_path(model: str) -> bool:

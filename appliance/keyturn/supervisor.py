@@ -1,6 +1,5 @@
 """`keyturn serve`: runs the attester, the engine and the gateway, and restarts the last two."""
 
-import ctypes
 import logging
 import os
 import resource
@@ -10,24 +9,23 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from keyturn.catalogue import read_catalogue
 from keyturn.errors import ApiError, InputError, KeyturnError
-from keyturn.files import home, private_folder, read_text, read_toml
+from keyturn.files import home, parse_toml, private_folder
 from keyturn.model_files import link_model
+from keyturn.processes import Stop, die_with_parent
 from keyturn.runtime import Runtime, call, delete_parked
 from keyturn.settings import Settings
+from keyturn.supplies import Supplies
 
 RESTART_SECONDS = 1
 STOP_SECONDS = 40  # longer than the gateway gives running streams
 KILL_SECONDS = 5
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_PR_SET_PDEATHSIG = 1
 
 log = logging.getLogger("keyturn")
 
@@ -63,59 +61,26 @@ class Process:
             self._process.wait(KILL_SECONDS)
 
     def _start(self) -> None:
-        (self._runtime.folder / f"{self.name}.sock").unlink(missing_ok=True)
-        prctl = ctypes.CDLL(None).prctl
+        (private_folder(self._runtime.folder / self.name) / "socket").unlink(missing_ok=True)
+        environment = os.environ | {"TMPDIR": str(self._runtime.folder)}
+        environment.pop("NOTIFY_SOCKET", None)  # no part speaks for the whole
         # -P keeps the working directory's files from being imported.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"keyturn.{self.name}", *map(str, self._arguments)],
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,
-            env=os.environ | {"TMPDIR": str(self._runtime.folder)},
+            env=environment,
             pass_fds=self._descriptors,
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            preexec_fn=die_with_parent(),
         )
         log.info("started the %s, pid %d", self.name, self._process.pid)
 
 
-class Stop:
-    """Notes a signal, for the supervisor to act on between two steps.
-
-    An exception raised in the handler could be lost in a finaliser, or leave a lock held.
-    """
-
-    def __init__(self) -> None:
-        self._asked = False
-        self._interrupting = False
-        for stop in STOP_SIGNALS:
-            if stop == signal.SIGTERM or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-                signal.signal(stop, self._note)
-
-    def exit_if_asked(self) -> None:
-        if self._asked:
-            log.info("stopping")
-            sys.exit(0)
-
-    @contextmanager
-    def interrupting(self) -> Iterator[None]:
-        """For a long step that has started no process, such as a download."""
-        self._interrupting = True
-        try:
-            self.exit_if_asked()
-            yield
-        finally:
-            self._interrupting = False
-        self.exit_if_asked()
-
-    def _note(self, *_: object) -> None:
-        self._asked = True
-        if self._interrupting:
-            sys.exit(0)
-
-
 def serve(config: Path, port: int | None, simulate: bool) -> None:
     """Run the appliance until it is told to stop."""
-    settings = read_toml(config, Settings)
+    supplies = Supplies.gather(config)
+    settings = parse_toml(supplies.settings, Settings, config)
     _limit_resources()
     stop = Stop()
 
@@ -125,9 +90,8 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
         listener = stack.enter_context(_listen(host, settings.port if port is None else port))
         runtime = Runtime(Path(stack.enter_context(_runtime_folder())))
         # All parts work from the one copy that the attester hashes.
-        runtime.settings_file.write_text(read_text(config), encoding="utf-8")
-        settings = runtime.settings()
-        _lay_out_caches(runtime, settings.relative_to(config.parent.absolute()))
+        supplies.lay_out(runtime)
+        _link_parked(runtime, settings.relative_to(config.parent.absolute()))
         runtime.adapters.symlink_to(private_folder(home() / "adapters"))
         stack.callback(delete_parked, runtime.parked)
         with stop.interrupting():
@@ -169,9 +133,7 @@ def serve(config: Path, port: int | None, simulate: bool) -> None:
         raise KeyturnError("the attester stopped, and the appliance cannot go on without it")
 
 
-def _lay_out_caches(runtime: Runtime, settings: Settings) -> None:
-    catalogue = read_catalogue(settings.sharing.catalogue)
-    runtime.catalogue_file.write_bytes(catalogue.model_dump_json().encode())
+def _link_parked(runtime: Runtime, settings: Settings) -> None:
     folder = settings.parking.folder or home() / "parked"
     try:
         runtime.parked.symlink_to(private_folder(folder))

@@ -17,12 +17,16 @@ def model_digest(folder: Path) -> str:
     SHA-256 digests, in path order. That alone would not notice a chat template renamed out of use,
     so NAMES covers the paths.
     """
-    # `is_file` would leave out, unhashed, a file for which the host's disk fails just then.
-    paths = sorted(path for path in _entries(folder) if not S_ISDIR(path.stat().st_mode))
+    paths = model_files(folder)
     with ThreadPoolExecutor() as pool:
         subject = hashlib.sha256(b"".join(pool.map(_file_digest, paths)))
     names = hashlib.sha256(b"\0".join(os.fsencode(path.relative_to(folder)) for path in paths))
     return f"sha256:{subject.hexdigest()}+names:{names.hexdigest()[:32]}"
+
+
+def model_files(folder: Path) -> list[Path]:
+    # `is_file` would leave out, unhashed, a file for which the host's disk fails just then.
+    return sorted(path for path in _entries(folder) if not S_ISDIR(path.stat().st_mode))
 
 
 def file_stamps(folder: Path) -> dict[Path, list[tuple[int, int]]]:

@@ -55,7 +55,7 @@ class Party(Tenant):
 
     def evict(self):
         """The engine drops this tenant's keys, which spares a test a reboot."""
-        (engine,) = self.host.temporary.glob("*/engine.sock")
+        (engine,) = self.host.temporary.glob("*/engine/socket")
         with httpx2.Client(transport=httpx2.HTTPTransport(uds=str(engine))) as http:
             http.post(f"http://engine/evict/{self.store.read().tenant_id}").raise_for_status()
 

@@ -182,7 +182,7 @@ def test_no_process_outlives_the_appliance(make_appliance, ending):
     appliance = make_appliance().start()
     assert appliance.outcome(appliance.onboard("acme")) == "ok"  # leaves an idle connection
     (runtime,) = appliance.temporary.iterdir()
-    assert runtime.stat().st_mode & 0o777 == 0o700 and (runtime / "engine.sock").is_socket()
+    assert runtime.stat().st_mode & 0o777 == 0o700 and (runtime / "engine/socket").is_socket()
     pids = [appliance.pids(part)[0] for part in ("attester", "engine", "gateway")]
 
     target = pids[0] if ending == "attester" else appliance.process.pid

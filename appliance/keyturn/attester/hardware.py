@@ -25,13 +25,13 @@ def obstacles() -> list[str]:
     return [] if devices else _lacking(checks)
 
 
-def start(settings: Settings) -> Hardware:
+def start(settings: Settings, set_ready: bool = True) -> Hardware:
     checks, devices = survey()
     if devices is None:
         raise KeyturnError(", and ".join(_lacking(checks)))
     real = machine(devices, settings.collateral)
-    real.start()
-    log.info("verified this machine (%s), and its GPUs are ready", KINDS[devices.platform])
+    real.start(set_ready)
+    log.info("verified this machine (%s) and its GPUs", KINDS[devices.platform])
     return real
 
 

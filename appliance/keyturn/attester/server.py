@@ -11,6 +11,7 @@ from typing import Any
 
 from keyturn.attester.witness import Witness
 from keyturn.errors import ApiError
+from keyturn.runtime import announce_ready
 from keyturn_attestation.errors import CollectionFailed
 from keyturn_attestation.evidence import Hardware, SignedManifest, collect
 
@@ -63,4 +64,6 @@ def serve(path: Path, attester: Attester) -> None:
         def log_message(self, format: str, *args: Any) -> None:
             pass
 
-    _Server(str(path), Handler).serve_forever()
+    server = _Server(str(path), Handler)
+    announce_ready()
+    server.serve_forever()

@@ -1,11 +1,11 @@
 """What goes into the statement."""
 
-import hashlib
 import logging
 import threading
 
 from keyturn.errors import engine_unavailable
 from keyturn.runtime import Runtime, call
+from keyturn.settings import settings_digest
 from keyturn_attestation.claims import GpuMode, Statement
 from keyturn_attestation.model_digest import file_stamps, model_digest
 
@@ -17,7 +17,7 @@ class Witness:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._settings_digest = hashlib.sha256(runtime.settings_file.read_bytes()).hexdigest()
+        self._settings_digest = settings_digest(runtime.settings_file.read_bytes())
         self._model_stamps = file_stamps(runtime.model)
         self.model = model_digest(runtime.model)
         self.settings = runtime.settings()
@@ -32,7 +32,7 @@ class Witness:
             release_key=self._release_key(),
             model=self.model,
             model_name=self.settings.model_name,
-            settings=f"sha256:{self._settings_digest}",
+            settings=self._settings_digest,
             cache_mode=self.settings.cache_mode,
             sharing=self._sharing,
             operator=self.settings.operator,

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from keyturn.cli.common import Config
-from keyturn.errors import InputError, KeyturnError
+from keyturn.errors import KeyturnError
 
 
 def serve(
@@ -18,14 +18,13 @@ def serve(
 ) -> None:
     """Run the appliance until SIGTERM."""
     from keyturn import logs
-    from keyturn.files import home
+    from keyturn.settings import find_settings
 
     if not simulate:
         _require_hardware()
     if not find_spec("vllm"):
         raise KeyturnError("this install is the client only; add keyturn's `appliance` extra")
-    if not (config := config or home() / "appliance.toml").exists():
-        raise InputError(f"there is no {config}; run `keyturn operator init`")
+    config = find_settings(config)
 
     from keyturn import supervisor
 

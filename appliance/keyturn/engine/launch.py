@@ -1,6 +1,7 @@
 """Starting vLLM: its environment and options follow from the settings alone."""
 
 import os
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -118,7 +119,7 @@ def engine_options(
 
 def serve(runtime: Runtime) -> None:
     settings = runtime.settings()
-    prepare_environment(runtime.folder, settings.engine.device)
+    prepare_environment(Path(tempfile.gettempdir()), settings.engine.device)
     warnings.simplefilter("ignore", FutureWarning)  # vLLM's, and nothing that an operator can mend
 
     import uvloop

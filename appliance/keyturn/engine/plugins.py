@@ -17,6 +17,7 @@ from keyturn.engine.keyring import Keyring
 from keyturn.engine.sharing.items import published
 from keyturn.engine.sharing.switch import Switch
 from keyturn.files import home
+from keyturn.runtime import announce_ready
 
 
 def cpu_platform() -> str | None:
@@ -76,3 +77,4 @@ class Routes:
     async def start(self, state: State) -> None:
         logs.withhold_content("engine")
         self._expiring = asyncio.create_task(self._core.keep_expiring())
+        announce_ready()

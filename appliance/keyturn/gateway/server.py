@@ -38,7 +38,6 @@ class Gateway(BaseApplication):
             "workers": 1,
             "worker_class": Worker,
             "worker_connections": MAX_CONNECTIONS,
-            "worker_tmp_dir": str(self._runtime.folder),
             "keepalive": KEEPALIVE_SECONDS,
             "graceful_timeout": DRAIN_SECONDS,
             "certfile": self._tls.file,

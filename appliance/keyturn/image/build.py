@@ -33,6 +33,15 @@ class Build:
         return self.folder / "keyturn.raw"
 
     @property
+    def python(self) -> Path:
+        """The interpreter and its libraries, whose root hash is on the kernel's command line."""
+        return self.folder / "python.raw"
+
+    @property
+    def sbom(self) -> Path:
+        return self.folder / "sbom.cdx.json"
+
+    @property
     def uki(self) -> Path:
         return self.folder / "keyturn.efi"
 

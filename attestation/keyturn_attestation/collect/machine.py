@@ -32,8 +32,11 @@ class Machine:
     def cpu_evidence(self, report_data: bytes) -> CpuEvidence:
         return self.collateral.complete(self.devices.cpu_report(report_data))
 
-    def start(self) -> None:
-        """Lets the GPUs take work only if a tenant's verifiers would pass this machine."""
+    def start(self, set_ready: bool = True) -> None:
+        """Lets the GPUs take work only if a tenant's verifiers would pass this machine.
+
+        That needs root, so an unprivileged caller leaves it to whoever waits for it.
+        """
         gpus = self.verify_gpus()
         # Making GPUs not ready lasts until a reboot, which a vendor's outage does not merit.
         if any(not check.passed and check.name != GPU_COLLATERAL for check in gpus):
@@ -42,7 +45,8 @@ class Machine:
         if failed := [check for check in gpus + self.verify_cpu() if not check.passed]:
             reasons = "; ".join(f"{check.name}: {check.detail}" for check in failed)
             raise CollectionFailed(f"this machine fails its own verification: {reasons}")
-        self.devices.nvml.set_ready(True)
+        if set_ready:
+            self.devices.nvml.set_ready(True)
         threading.Thread(target=self.collateral.keep_fresh, name="collateral", daemon=True).start()
 
     def verify_gpus(self) -> list[Check]:

@@ -4,7 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from uuid import UUID
 
@@ -13,6 +13,7 @@ from keyturn_attestation.verify.certificates import read_certificates
 from keyturn_attestation.verify.reader import Reader
 
 REPORTS = "sys/kernel/config/tsm/report"
+LENT_REQUEST = "keyturn"  # a new request's files are root's, so root may make one for another user
 EVENT_LOG = "sys/firmware/acpi/tables/data/CCEL"
 PROVIDERS = {"snp": "sev_guest", "tdx": "tdx_guest"}
 LEAF_GUIDS = {
@@ -80,17 +81,17 @@ def event_log(root: Path) -> bytes:
 
 @contextmanager
 def _request(root: Path, platform: str) -> Iterator[Path]:
-    request = root / REPORTS / f"keyturn-{os.urandom(8).hex()}"
     try:
-        request.mkdir()
-        try:
+        with ExitStack() as stack:
+            if not (request := root / REPORTS / LENT_REQUEST).exists():
+                request = request.with_name(f"keyturn-{os.urandom(8).hex()}")
+                request.mkdir()
+                stack.callback(request.rmdir)
             provider = (request / "provider").read_bytes().decode().strip()
             if provider != PROVIDERS[platform]:
                 expected = PROVIDERS[platform]
                 raise CollectionFailed(f"expected reports from {expected}, found {provider}")
             yield request
-        finally:
-            request.rmdir()
     except OSError as error:
         raise _failure(root / REPORTS, error) from None
 

@@ -16,10 +16,14 @@ from keyturn_attestation.verify.reader import Reader
 
 REPORT_INDEX = 0x01400001
 ATTESTATION_KEY = 0x81000003
-OWNER = 0x40000001
+OWNER, ENDORSEMENT = 0x40000001, 0x4000000B
 NO_SESSIONS, SESSIONS = 0x8001, 0x8002
 EMPTY_PASSWORD = struct.pack(">IIHBH", 9, 0x40000009, 0, 0, 0)
 RSASSA_SHA256 = struct.pack(">HH", 0x0014, tpm.SHA256)
+# TPMT_PUBLIC: RSA-2048 that never leaves the TPM, and signs only what the TPM itself has made.
+KEY_TEMPLATE = struct.pack(
+    ">HHIHH4sHIH", 0x01, tpm.SHA256, 0x50472, 0, 0x10, RSASSA_SHA256, 2048, 0, 0
+)
 HEADER = struct.Struct(">HII")  # tag, size, and the command or response code
 
 MAX_RESPONSE_BYTES = 4096
@@ -44,6 +48,8 @@ CAUSES = {
 
 
 class Command(IntEnum):
+    EVICT_CONTROL = 0x120
+    CREATE_PRIMARY = 0x131
     NV_READ = 0x14E
     QUOTE = 0x158
     NV_READ_PUBLIC = 0x169
@@ -97,6 +103,16 @@ class Vtpm:
                     return SignedQuote(quote, signature, pcrs)
         raise CollectionFailed(f"the vTPM's PCRs changed during each of {ATTEMPTS} quotes")
 
+    def create_key(self) -> bytes:
+        """What the paravisor does, for a simulated one over a blank TPM. Gives the modulus."""
+        request = struct.pack(">H4xH", 4, len(KEY_TEMPLATE)) + KEY_TEMPLATE + bytes(6)
+        with self._open() as device:
+            answer = _send(device, Command.CREATE_PRIMARY, [ENDORSEMENT], request, password=True)
+            handle, public = answer.number(4), answer.nested(4).sized(2)
+            kept_as = ATTESTATION_KEY.to_bytes(4)
+            _call(device, Command.EVICT_CONTROL, [OWNER, handle], kept_as, password=True)
+        return public[-256:]
+
     @contextmanager
     def _open(self) -> Iterator[int]:
         try:
@@ -145,6 +161,13 @@ def _call(
     device: int, command: Command, handles: list[int], request: bytes = b"", password: bool = False
 ) -> Reader:
     """The response's parameters."""
+    answer = _send(device, command, handles, request, password)
+    return answer.nested(4) if password else answer
+
+
+def _send(
+    device: int, command: Command, handles: list[int], request: bytes, password: bool
+) -> Reader:
     body = struct.pack(f">{len(handles)}I", *handles) + EMPTY_PASSWORD * password + request
     header = HEADER.pack(SESSIONS if password else NO_SESSIONS, HEADER.size + len(body), command)
     for attempt in range(ATTEMPTS):
@@ -152,7 +175,7 @@ def _call(
         answer = Reader(os.read(device, MAX_RESPONSE_BYTES), "the TPM's answer", "big")
         *_, code = HEADER.unpack(answer.take(HEADER.size))
         if not code:
-            return answer.nested(4) if password else answer
+            return answer
         if code not in BUSY:
             break
         time.sleep(FIRST_PAUSE_SECONDS * 2**attempt)

@@ -1,0 +1,93 @@
+"""QEMU's command line for each kind of machine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from keyturn.image.build import Build, Machine
+from keyturn.image.disks import Disks
+from keyturn.image.shape import Shape
+
+QEMU = "qemu-system-x86_64"
+GUEST_PORT = 8443
+
+
+@dataclass(frozen=True)
+class Vm:
+    build: Build
+    disks: Disks
+    machine: Machine
+    shape: Shape
+    host: str
+    port: int
+    gpu: str | None = None  # its PCI address
+
+    def arguments(self, tpm_socket: Path) -> list[str]:
+        arguments = ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]
+        arguments += ["-serial", "stdio", "-smp", str(self.shape.cpus)]
+        arguments += ["-m", f"{self.shape.memory_gib}G", "-bios", str(self.firmware)]
+        arguments += self._emulated(tpm_socket) if self.machine == "emulated" else self._real()
+        return arguments + self._disks() + self._network()
+
+    @property
+    def firmware(self) -> Path:
+        return self.build.firmware(self.machine)
+
+    @property
+    def drives(self) -> list[Path]:
+        return [
+            *(self.build.disk, self.build.python),
+            *(self.disks.settings, self.disks.model, self.disks.state),
+        ]
+
+    def _emulated(self, tpm_socket: Path) -> list[str]:
+        return [
+            *("-machine", "q35", "-accel", "tcg,thread=multi", "-cpu", "max,la57=off"),
+            *("-chardev", f"socket,id=swtpm,path={_value(tpm_socket)}"),
+            *("-tpmdev", "emulator,id=tpm,chardev=swtpm", "-device", "tpm-crb,tpmdev=tpm"),
+        ]
+
+    def _real(self) -> list[str]:
+        if self.machine == "snp":
+            cpu = self.shape.cpu_type
+            guest = "sev-snp-guest,id=guest,cbitpos=51,reduced-phys-bits=1,kernel-hashes=on"
+        else:
+            cpu = "host"
+            guest = (
+                '{"qom-type":"tdx-guest","id":"guest",'
+                '"quote-generation-socket":{"type":"vsock","cid":"2","port":"4050"}}'
+            )
+        return [
+            *("-machine", "q35,kernel-irqchip=split,confidential-guest-support=guest"),
+            *("-accel", "kvm", "-cpu", cpu, "-object", guest),
+            *("-kernel", str(self.build.kernel), "-initrd", str(self.build.initrd)),
+            *("-append", self.build.command_line.read_text()),
+            *("-object", "iommufd,id=iommufd", "-device", "pcie-root-port,id=slot,chassis=1"),
+            *("-device", f"vfio-pci,host={self.gpu},bus=slot,iommufd=iommufd,rombar=0"),
+            *("-fw_cfg", "name=opt/ovmf/X-PciMmio64Mb,string=262144"),
+        ]
+
+    def _disks(self) -> list[str]:
+        arguments = []
+        for number, path in enumerate(self.drives):
+            access = "discard=unmap" if path == self.disks.state else "readonly=on"
+            drive = f"if=none,id=disk{number},format=raw,{access},file={_value(path.absolute())}"
+            device = f"virtio-blk-pci,drive=disk{number},{self._virtio}"
+            arguments += ["-drive", drive, "-device", device + ",bootindex=0" * (number == 0)]
+        return arguments
+
+    def _network(self) -> list[str]:
+        # On real hardware, the attester fetches collateral from the vendors.
+        restrict = "on" if self.machine == "emulated" else "off"
+        forward = f"tcp:{self.host}:{self.port}-:{GUEST_PORT}"
+        return [
+            *("-netdev", f"user,id=net,ipv6=off,restrict={restrict},hostfwd={forward}"),
+            *("-device", f"virtio-net-pci,netdev=net,romfile=,{self._virtio}"),
+        ]
+
+    @property
+    def _virtio(self) -> str:
+        return "disable-legacy=on" + ",iommu_platform=on" * (self.machine != "emulated")
+
+
+def _value(path: Path) -> str:
+    return str(path).replace(",", ",,")

@@ -1,0 +1,1 @@
+"""Builds the image from locked packages alone, with tools that are locked too."""
