@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pefile
 
-from image.builder import debian, python, sbom, tools
-from image.builder.places import PROJECT, RECIPE, TOOLS
+from image.builder import debian, nvidia, python, sbom, tools
+from image.builder.places import PROJECT, RECIPE, TOOLS, log
 from keyturn.errors import InputError
 from keyturn.files import read_json, write_json
 from keyturn.image.build import Build, Description, Machine, Profile
@@ -39,6 +39,9 @@ def build(description: Description, output: Path, extra_trees: Sequence[Path] = 
         made = Build(work / "image")
         debian.publish(debs, work / "debian")
         _stage_recipe(work / "recipe")
+        driver = nvidia.locked() if description.profile == "h100" else None
+        if lack := driver and driver.stage(work / "recipe"):
+            log.warning("%s\n  building the rest, which will not be kept", lack)
         _stage_code(work / "code", libraries / "interpreter/bin/python")
         seal = read_json(libraries / "python.json", Seal)
         tools.mkosi(
@@ -58,7 +61,10 @@ def build(description: Description, output: Path, extra_trees: Sequence[Path] = 
         _link_or_copy(libraries / "python.raw", made.python)
         _write_command_line(made)
         _add_firmware(made, description.profile, work / "firmware")
-        sbom.write(made.sbom, description, [deb for deb in debs if deb.name in installed])
+        if lack:
+            raise InputError(lack)
+        shipped = [deb for deb in debs if deb.name in installed]
+        sbom.write(made.sbom, description, shipped, *([driver.component] if driver else []))
         write_json(made.description_file, description)
         for path in made.folder.iterdir():
             path.chmod(0o444)
