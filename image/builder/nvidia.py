@@ -27,26 +27,26 @@ class Driver:
     def component(self) -> sbom.Component:
         return sbom.component("generic", "nvidia-driver", self.version, [self.sha256])
 
-    def stage(self, recipe: Path, supplied: Path = SUPPLIED) -> str | None:
+    def stage(self, recipe: Path) -> str | None:
         """Puts the locked installer in the recipe, or else says what to do about it."""
-        source, staged = supplied / self.name, recipe / STAGED
+        source, staged = SUPPLIED / self.name, recipe / STAGED
         if not source.is_file():
-            return self._asking("it is missing", supplied)
-        staged.parent.mkdir()
+            return self._asking("it is missing")
+        staged.parent.mkdir(exist_ok=True)
         shutil.copyfile(source, staged)
         with staged.open("rb") as file:  # the copy, since that is what will run
             found = hashlib.file_digest(file, "sha256").hexdigest()
         if found != self.sha256:
             staged.unlink()
-            return self._asking(f"the one supplied has the SHA-256 {found}", supplied)
+            return self._asking(f"the one supplied has the SHA-256 {found}")
         return None
 
-    def _asking(self, fault: str, supplied: Path) -> str:
+    def _asking(self, fault: str) -> str:
         return (
             f"the h100 image needs NVIDIA's driver {self.name}, and {fault}\n"
             f"  download it from {self.url}\n"
             f"  its SHA-256 must be {self.sha256}\n"
-            f"  put it in {supplied}, and build again"
+            f"  put it in {SUPPLIED}, and build again"
         )
 
 
