@@ -5,10 +5,6 @@ import sys
 import pytest
 
 from keyturn import cli
-from keyturn.cli import image, measure
-
-if "measure" not in [command.callback.__name__ for command in image.app.registered_commands]:
-    measure.attach(image.app)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from keyturn.image.build import Build, Machine
 from keyturn.image.disks import Disks
+from keyturn.image.measure import direct
 from keyturn.image.shape import Shape
 
 QEMU = "qemu-system-x86_64"
@@ -47,7 +48,8 @@ class Vm:
         ]
 
     def _real(self) -> list[str]:
-        if self.machine == "snp":
+        """For QEMU 10.1 or later. `keyturn.image.measure` predicts the registers of just this."""
+        if self.machine == "snp":  # by default, with no debugging and no optional SEV feature
             cpu = self.shape.cpu_type
             guest = "sev-snp-guest,id=guest,cbitpos=51,reduced-phys-bits=1,kernel-hashes=on"
         else:
@@ -57,12 +59,13 @@ class Vm:
                 '"quote-generation-socket":{"type":"vsock","cid":"2","port":"4050"}}'
             )
         return [
-            *("-machine", "q35,kernel-irqchip=split,confidential-guest-support=guest"),
+            *("-machine", "q35,kernel-irqchip=split,vmport=off,confidential-guest-support=guest"),
             *("-accel", "kvm", "-cpu", cpu, "-object", guest),
             *("-kernel", str(self.build.kernel), "-initrd", str(self.build.initrd)),
-            *("-append", self.build.command_line.read_text()),
-            *("-object", "iommufd,id=iommufd", "-device", "pcie-root-port,id=slot,chassis=1"),
-            *("-device", f"vfio-pci,host={self.gpu},bus=slot,iommufd=iommufd,rombar=0"),
+            *("-append", direct.command_line(self.build)),
+            *("-object", "iommufd,id=iommufd", "-device", "pcie-root-port,id=gpu,chassis=1"),
+            *("-device", f"vfio-pci,host={self.gpu},bus=gpu,iommufd=iommufd,rombar=0"),
+            # The H100 has a BAR of 128 GiB, besides smaller ones.
             *("-fw_cfg", "name=opt/ovmf/X-PciMmio64Mb,string=262144"),
         ]
 
@@ -72,7 +75,9 @@ class Vm:
             access = "discard=unmap" if path == self.disks.state else "readonly=on"
             drive = f"if=none,id=disk{number},format=raw,{access},file={_value(path.absolute())}"
             device = f"virtio-blk-pci,drive=disk{number},{self._virtio}"
-            arguments += ["-drive", drive, "-device", device + ",bootindex=0" * (number == 0)]
+            # A kernel that is booted directly takes this index, and QEMU refuses a second.
+            boots = self.machine == "emulated" and path == self.build.disk
+            arguments += ["-drive", drive, "-device", device + ",bootindex=0" * boots]
         return arguments
 
     def _network(self) -> list[str]:
