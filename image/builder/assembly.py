@@ -16,6 +16,7 @@ from image.builder.places import PROJECT, RECIPE, TOOLS, log
 from keyturn.errors import InputError
 from keyturn.files import read_json, write_json
 from keyturn.image.build import Build, Description, Machine, Profile
+from keyturn.image.measure import firmware
 from keyturn.image.volume import Seal, align
 
 CODE = Path("/usr/lib/keyturn")
@@ -111,4 +112,5 @@ def _add_firmware(made: Build, profile: Profile, folder: Path) -> None:
         return
     debian.unpack(debian.locked("firmware"), folder)
     for machine in ("snp", "tdx"):
-        shutil.copyfile(folder / FIRMWARE[machine], made.firmware(machine))
+        stock = (folder / FIRMWARE[machine]).read_bytes()
+        made.firmware(machine).write_bytes(firmware.prepared(machine, stock))
