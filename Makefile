@@ -64,7 +64,8 @@ image: $(INSTALLED)
 	$(BIN)/python -m image.builder build --profile $(PROFILE)
 
 image-test: $(INSTALLED)
-	$(BIN)/pytest -m image --durations 0 tests/image
+	$(BIN)/python -m image.builder prepare
+	$(PYTEST) -m image -rP tests/image
 
 image-lock: $(INSTALLED)
 	$(BIN)/python -m image.builder lock

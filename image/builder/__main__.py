@@ -32,6 +32,15 @@ def build(
 
 
 @app.command()
+def prepare() -> None:
+    """Make what builds share, so that several can then run at once."""
+    tools.install()
+    python.build()
+    for name in (*get_args(Profile), "firmware"):
+        debian.locked(name)
+
+
+@app.command()
 def lock() -> None:
     """Lock today's versions."""
     with debian.archive(debian.STABLE) as stable:

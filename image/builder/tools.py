@@ -63,5 +63,7 @@ def _write_wrapper(script: Path, tools: Path, program: str) -> None:
         command += ["-L", tools / "usr/share/qemu", "-L", tools / "usr/share/seabios"]
     settings = {"QEMU_MODULE_DIR": libraries / "qemu", "MKE2FS_CONFIG": tools / "etc/mke2fs.conf"}
     words = ["env", *(f"{name}={value}" for name, value in settings.items()), *map(str, command)]
-    script.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
-    script.chmod(0o755)
+    text = f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n'
+    if not script.exists() or script.read_text() != text:  # it may be in use
+        script.write_text(text)
+        script.chmod(0o755)

@@ -24,7 +24,8 @@ PARTS = "attester", "engine", "gateway"
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory, tiny_llama, built):
     with closing(Machine(tmp_path_factory.mktemp("machine"), tiny_llama, built)) as made:
-        made.http = keyturn.http_client(made.url, policy=made.policy, timeout=900)
+        made.http = keyturn.http_client(made.url, policy=made.policy)
+        made.http.timeout = 900
         yield made.start()
 
 

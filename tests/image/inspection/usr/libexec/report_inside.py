@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -31,7 +32,11 @@ def connect(path):
 
 
 def write_and_run(folder):
-    run(shutil.copy("/usr/bin/true", folder))
+    program = shutil.copy("/usr/bin/true", Path(folder, f"program-{os.getpid()}"))
+    try:
+        run(program)
+    finally:
+        program.unlink()
 
 
 def run_from_memory():
@@ -56,14 +61,12 @@ def of_process():
     mounts = {line.split()[4] for line in read("/proc/self/mountinfo").splitlines()}
     folders = [path for path in mounts if Path(path).is_dir()]
     runnable = [folder for folder in folders if can(write_and_run, folder)]
-    for folder in folders:
-        can(Path(folder, "true").unlink)
-    status = dict(line.split(":\t") for line in read("/proc/self/status").splitlines())
+    status = dict(line.split(":", 1) for line in read("/proc/self/status").splitlines())
     return {
         "uid": os.getuid(),
         "capabilities": int(status["CapBnd"], 16),
-        "filtered": status["Seccomp"] == "2",
-        "interfaces": [line.split(":")[0].strip() for line in read("/proc/self/net/dev").split("\n")[2:]],
+        "filtered": int(status["Seccomp"]) == 2,
+        "interfaces": re.findall(r"(\w+):", read("/proc/self/net/dev")),
         "tpm": can(os.open, "/dev/tpmrm0", os.O_RDWR),
         "sockets": [n for n in ("attester", "engine") if can(connect, f"/run/keyturn/{n}/socket")],
         "whole_disk": can(os.listdir, "/run/state/disk"),
@@ -76,6 +79,7 @@ def of_process():
 
 def of_machine():
     tcp = [line.split() for kind in ("tcp", "tcp6") for line in read(f"/proc/net/{kind}").split("\n")]
+    tcp = [row for row in tcp if row[3] == "0A"]  # listening
     scores = json.loads(run("systemd-analyze", "security", "--json=short"))
     return {
         "lockdown": read("/sys/kernel/security/lockdown"),
@@ -84,7 +88,7 @@ def of_machine():
         "swaps": read("/proc/swaps").splitlines()[1:],
         "core_pattern": read("/proc/sys/kernel/core_pattern"),
         "console_level": int(read("/proc/sys/kernel/printk").split()[0]),
-        "ports": [int(row[1].rpartition(":")[2], 16) for row in tcp if row[3] == "0A"],
+        "ports": [int(row[1].rpartition(":")[2], 16) for row in tcp],
         "firewall": "policy drop" in run("nft", "list", "ruleset"),
         "programs": [name for name in [*LOGINS, "mount"] if shutil.which(name, path=PATH)],
         "set_id": run("find", "/usr", "-xdev", "-type", "f", "-perm", "/6000").split(),
@@ -92,5 +96,6 @@ def of_machine():
     }
 
 
-facts = of_process() | (of_machine() if sys.argv[1] == "root" else {})
-print("INSPECTED", sys.argv[1], json.dumps(facts))
+if __name__ == "__main__":
+    who = sys.argv[1]
+    print("INSPECTED", who, json.dumps(of_process() | (of_machine() if who == "root" else {})))
