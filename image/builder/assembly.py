@@ -1,6 +1,7 @@
 """Running the recipe, and gathering what it makes into a build's folder."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from keyturn.image.build import Build, Description, Machine, Profile
 from keyturn.image.measure import firmware
 from keyturn.image.volume import Seal, align
 
+PRODUCTS = r"keyturn\.\w+|python\.raw|\w+\.fd|(build|sbom\.cdx|release.*)\.json"
 CODE = Path("/usr/lib/keyturn")
 FIRMWARE: dict[Machine, str] = {
     "emulated": "usr/share/ovmf/OVMF.fd",
@@ -29,8 +31,9 @@ FIRMWARE: dict[Machine, str] = {
 
 def build(description: Description, output: Path, extra_trees: Sequence[Path] = ()) -> None:
     """`output` appears only once it is whole."""
-    if output.exists() and any(output.iterdir()) and not Build(output).description_file.exists():
-        raise InputError(f"{output} holds something other than an image, and was left as it is")
+    for path in output.iterdir() if output.exists() else []:
+        if path.is_dir() or not re.fullmatch(PRODUCTS, path.name):
+            raise InputError(f"{path} is no part of an image, so {output} was left as it is")
     tools.install()
     debs = debian.locked(description.profile)
     libraries = python.build()

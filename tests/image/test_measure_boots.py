@@ -23,7 +23,7 @@ from image.builder import assembly, debian, tools
 from image.builder.places import TOOLS
 from keyturn.image.build import Build
 from keyturn.image.disks import Disks
-from keyturn.image.measure import HostTables, firmware, tdx
+from keyturn.image.measure import HostTables, direct, firmware, tdx
 from keyturn.image.qemu import QEMU, Vm
 from keyturn.image.shape import Shape
 
@@ -142,7 +142,7 @@ def test_tdx_firmware_boots_the_kernel_and_has_the_predicted_variables(
 
 def test_snp_firmware_starts_no_shim_and_measures_as_predicted(boot, build, packages, tmp_path):
     # QEMU would add this table to the launch digest, and the firmware checks the files by it.
-    hashes = SevHashes(build.kernel, build.initrd, build.command_line.read_text())
+    hashes = SevHashes(build.kernel, build.initrd, direct.command_line(build, "snp"))
     (table := tmp_path / "hashes").write_bytes(hashes.construct_table())
     address = OVMF(build.firmware("snp")).sev_hashes_table_gpa()
     options = "-device", f"loader,file={table},addr={address}", "-shim", packages / STUB

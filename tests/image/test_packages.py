@@ -85,6 +85,7 @@ def test_a_cached_folder_is_made_anew_after_a_change_or_a_failure(tmp_path):
 
 
 def test_a_build_replaces_nothing_but_an_image(tmp_path):
-    (tmp_path / "thesis.tex").touch()
-    with pytest.raises(InputError, match="left as it is"):
+    for name in ("build.json", "state.raw"):
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match=r"state\.raw is no part of an image"):
         assembly.build(Description(release="1", profile="simulated"), tmp_path)

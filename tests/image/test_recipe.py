@@ -75,7 +75,7 @@ def test_each_service_has_a_user_of_its_own():
 def test_units_ask_only_for_units_and_programs_that_exist():
     texts = [path.read_text() for path in FILES if "systemd/system" in str(path)]
     names = {path.name for path in FILES}
-    ours = r"(?:keyturn-[\w-]+|lock-down|host-disks|quiet-kernel)\.(?:service|socket)"
+    ours = r"(?:keyturn-[\w-]+|lock-down|host-disks|quiet-kernel|first-start)\.(?:service|socket)"
     asked = {name for text in texts for name in re.findall(ours, text)}
     asked |= {name for text in texts for name in re.findall(r"/usr/libexec/keyturn/(\S+)", text)}
     assert len(asked) > 10 and asked <= names
@@ -91,3 +91,7 @@ def test_only_the_simulated_profile_can_simulate():
     assert [path.relative_to(RECIPE).parts[:2] for path in simulating] == [
         ("mkosi.profiles", "simulated")
     ]
+
+
+def test_systemd_takes_no_credentials_from_the_host():
+    assert "systemd.import_credentials=no" in listed(RECIPE / "mkosi.conf", "KernelCommandLine")

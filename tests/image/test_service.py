@@ -104,7 +104,9 @@ def test_and_after_an_upgrade_that_the_tenant_approved(machine, token, second):
     )
     machine.home.run("image", "release", second.folder, "--key", key, "--simulated")
     (former := machine.folder / "former.toml").write_text(machine.policy.read_text())
-    machine.tenants.run("policy", "add", machine.policy, "--manifest", second.folder / "release.json")
+    machine.tenants.run(
+        "policy", "add", machine.policy, "--manifest", second.folder / "release.json"
+    )
 
     before = used(machine)
     machine.stop()
@@ -138,14 +140,16 @@ def test_each_part_is_confined_where_root_is_not(machine):
 def test_nothing_written_can_be_run_but_the_engines_kernels(machine):
     facts = machine.inspected()
     runnable = {who: facts[who]["runs_from"] for who in facts}
-    assert runnable == dict.fromkeys(facts, []) | {"engine": ["/var/cache/kernels"]}
+    assert runnable == {who: [] for who in facts} | {"engine": ["/var/cache/kernels"]}
     assert not any(part["runs_from_memory"] for part in facts.values())
+    assert facts["root"]["could_run_from_memory"]
 
 
 def test_the_system_is_locked(machine):
     root = machine.inspected()["root"]
     assert "[confidentiality]" in root["lockdown"]
     assert root["has_module"] and not root["loads_module"]
+    assert "dm_verity" in root["modules"] and not {"qemu_fw_cfg", "dmi_sysfs"} & {*root["modules"]}
     assert root["programs"] == ["mount"]  # which shows that the search works
     assert root["ports"] == [8443] and root["firewall"]
     assert (root["swaps"], root["set_id"], root["core_pattern"]) == ([], [], "")

@@ -8,6 +8,7 @@ import pytest
 
 from keyturn.image import settings_disk
 from keyturn.image.build import Build
+from keyturn.image.measure import direct
 from tests.support.machine import altered
 
 pytestmark = [pytest.mark.image, pytest.mark.timeout(3600)]
@@ -78,3 +79,20 @@ def test_another_command_line_fails_verification(machine):
     machine.policy.write_text(re.sub(r'(pcr\d+) = "\w+"', found, machine.policy.read_text()))
     assert machine.verdict(machine.policy)["accepted"]
     machine.stop()
+
+
+@pytest.mark.parametrize(("platform", "runs"), [("tdx", True), ("snp", False)])
+def test_the_hosts_acpi_code_runs_only_where_it_is_measured(machine, platform, runs):
+    """With each platform's command line. Spoilt settings end the boot early."""
+    port = b"\x5b\x80PORT\x01\x0b\xf8\x03\x01" + b"\x5b\x81\x0bPORT\x01DATA\x08"
+    stores = b"".join(b"\x70\x0a%cDATA" % letter for letter in b"AML RAN\n")
+    (table := machine.folder / "table").write_bytes(port + stores)
+    altered(machine.disks.settings, b'"supplies"', b'"surprise"')
+    console = machine.console_of_failed_boot(
+        *("-acpitable", f"sig=SSDT,data={table}"),
+        *("-kernel", machine.build.kernel, "-initrd", machine.build.initrd),
+        *("-append", direct.command_line(machine.build, platform) + " loglevel=7"),
+    )
+    assert ("AML RAN" in console) == runs
+    assert "Brought up 1 node, 2 CPUs" in console
+    assert "the settings disk: " in console

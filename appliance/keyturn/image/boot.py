@@ -15,13 +15,10 @@ from pathlib import Path
 from keyturn.errors import InputError, KeyturnError
 from keyturn.files import exists
 from keyturn.image.programs import program
-from keyturn.image.qemu import QEMU, Vm
+from keyturn.image.qemu import QEMU, STOP, TPM, Vm
 from keyturn.processes import Stop, die_with_parent
 
 SHUTDOWN_SECONDS = 180
-PRESS_SECONDS = 2
-NEGOTIATE = b'{"execute": "qmp_capabilities"}\n'
-PRESS_POWER_BUTTON = b'{"execute": "system_powerdown"}\n'
 
 log = logging.getLogger("keyturn")
 
@@ -32,10 +29,9 @@ def commands(vm: Vm, folder: Path) -> list[list[str]]:
         if not exists(path):
             maker = "keyturn image pack" if path.parent == vm.disks.folder else "make image"
             raise InputError(f"there is no {path}; `{maker}` writes it")
-    tpm = folder / "tpm.sock"
     swtpm = ["swtpm", "socket", "--tpm2", "--terminate", "--tpmstate", f"dir={folder}"]
-    swtpm += ["--ctrl", f"type=unixio,path={tpm}"]
-    return [swtpm] * (vm.machine == "emulated") + [[QEMU, *vm.arguments(tpm)]]
+    swtpm += ["--ctrl", f"type=unixio,path={folder / TPM}"]
+    return [swtpm] * (vm.machine == "emulated") + [[QEMU, *vm.arguments(folder)]]
 
 
 def script(vm: Vm) -> str:
@@ -49,38 +45,35 @@ def run(vm: Vm) -> None:
         *helpers, qemu = commands(vm, folder)
         for command in helpers:
             helper = stack.enter_context(_started(command))
-            while helper.poll() is None and not (folder / "tpm.sock").exists():
+            while helper.poll() is None and not (folder / TPM).exists():
                 time.sleep(0.02)
-        monitor, theirs = map(stack.enter_context, socket.socketpair())
-        qemu += ["-chardev", f"socket,id=qmp,fd={theirs.fileno()}", "-mon", "qmp,mode=control"]
-        machine = stack.enter_context(_started(qemu, theirs.fileno()))
+        machine = stack.enter_context(_started(qemu))
         log.info("booting; it will serve at https://%s:%d", vm.host, vm.port)
         while machine.poll() is None and not stop.asked:
             time.sleep(0.1)
         if not stop.asked:
             raise KeyturnError("the machine has stopped. If no reason is above, a disk failed")
-        _shut_down(machine, monitor)
+        _shut_down(machine, folder / STOP)
 
 
-def _shut_down(machine: subprocess.Popen[bytes], monitor: socket.socket) -> None:
+def _shut_down(machine: subprocess.Popen[bytes], port: Path) -> None:
     log.info("stopping")
-    for message in [NEGOTIATE] + [PRESS_POWER_BUTTON] * (SHUTDOWN_SECONDS // PRESS_SECONDS):
-        with suppress(subprocess.TimeoutExpired):  # early in a boot, nothing listens yet
-            monitor.sendall(message)
-            machine.wait(PRESS_SECONDS)
+    for _ in range(SHUTDOWN_SECONDS):  # early in a boot, nothing listens yet
+        with socket.socket(socket.AF_UNIX) as line, suppress(subprocess.TimeoutExpired):
+            with suppress(OSError):
+                line.connect(str(port))
+                line.sendall(b"\n")
+            machine.wait(1)
             return
-    raise KeyturnError(
-        f"the machine did not stop within {SHUTDOWN_SECONDS} s, and was switched off"
-    )
+    raise KeyturnError(f"the machine did not stop in {SHUTDOWN_SECONDS} s, and was switched off")
 
 
 @contextmanager
-def _started(command: list[str], *descriptors: int) -> Iterator[subprocess.Popen[bytes]]:
+def _started(command: list[str]) -> Iterator[subprocess.Popen[bytes]]:
     with subprocess.Popen(
         [program(command[0]), *command[1:]],
         stdin=subprocess.DEVNULL,
         stdout=sys.stderr,
-        pass_fds=descriptors,
         start_new_session=True,  # so that Ctrl-C does not pull the plug
         preexec_fn=die_with_parent(),
     ) as process:

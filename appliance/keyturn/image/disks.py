@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keyturn import simulated
+from keyturn.engine import quantisation
 from keyturn.engine.architectures import backend_for
 from keyturn.errors import InputError
 from keyturn.files import exists, private_folder, read_json, sync, write_json, write_text
@@ -62,13 +63,13 @@ def pack(build: Build, config: Path, disks: Disks, state_gib: int | None = None)
     simulator = simulated.simulator() if profile == "simulated" else None
     if simulator and not simulator.rim:
         raise InputError("the image needs a newer simulator; delete simulator.json in the home")
+    gib = _state_gib(settings, disks.state, state_gib)
 
     with tempfile.TemporaryDirectory(dir=private_folder(disks.folder), prefix=".") as scratch:
         drafts = Disks(Path(scratch))
         model = _pack_model(settings, config.parent, drafts, disks)
         if not exists(disks.state):
-            parked_gib = -(-settings.parking.disk_mib // 1024)
-            _make_state(drafts.state, state_gib or STATE_GIB + parked_gib)
+            _make_state(drafts.state, gib)
             disks.state.hardlink_to(drafts.state)
     hardware = simulator.model_dump_json() if simulator else None
     disk = settings_disk.SettingsDisk(supplies=supplies, model=model.seal, simulator=hardware)
@@ -82,7 +83,8 @@ def pack(build: Build, config: Path, disks: Disks, state_gib: int | None = None)
 def _pack_model(settings: Settings, origin: Path, drafts: Disks, disks: Disks) -> _PackedModel:
     folder, note = drafts.folder / "model", disks.model.with_suffix(".json")
     link_model(settings.model, origin, folder, settings.revision)
-    backend_for(folder)  # refuses now what the engine would refuse after a boot
+    backend_for(folder)  # these two refuse now what the engine would refuse after a boot
+    quantisation.options(folder, settings.engine.quantization, settings.engine.device)
     digest = model_digest(folder)
     if exists(disks.model) and exists(note):
         packed = read_json(note, _PackedModel)
@@ -96,7 +98,17 @@ def _pack_model(settings: Settings, origin: Path, drafts: Disks, disks: Disks) -
     return packed
 
 
+def _state_gib(settings: Settings, state: Path, asked: int | None) -> int:
+    parked = -(-settings.parking.disk_mib // 1024)
+    gib = state.stat().st_size >> 30 if exists(state) else asked or parked + STATE_GIB
+    if asked not in (None, gib):
+        raise InputError(f"{state} exists with {gib} GiB, and packing never changes it")
+    if gib <= parked:
+        raise InputError(f"a state disk of {gib} GiB has no room beside parking.disk_mib")
+    return gib
+
+
 def _make_state(path: Path, gib: int) -> None:
     path.touch(0o600)
-    run("mkfs.ext4", "-q", "-m0", "-L", "keyturn-state", path, f"{gib}G")
+    run("mkfs.ext4", "-q", "-m5", "-L", "keyturn-state", path, f"{gib}G")
     sync(path)

@@ -10,6 +10,7 @@ from keyturn.image.shape import Shape
 
 QEMU = "qemu-system-x86_64"
 GUEST_PORT = 8443
+TPM, STOP = "tpm.sock", "stop.sock"
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,19 @@ class Vm:
     port: int
     gpu: str | None = None  # its PCI address
 
-    def arguments(self, tpm_socket: Path) -> list[str]:
+    def arguments(self, folder: Path) -> list[str]:
+        """`folder` is for sockets."""
         arguments = ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]
-        arguments += ["-serial", "stdio", "-smp", str(self.shape.cpus)]
+        # The console, and a port on which a line asks the guest to shut down.
+        arguments += [
+            "-serial",
+            "stdio",
+            "-serial",
+            f"unix:{_value(folder / STOP)},server=on,wait=off",
+        ]
+        arguments += ["-smp", str(self.shape.cpus)]
         arguments += ["-m", f"{self.shape.memory_gib}G", "-bios", str(self.firmware)]
-        arguments += self._emulated(tpm_socket) if self.machine == "emulated" else self._real()
+        arguments += self._emulated(folder / TPM) if self.machine == "emulated" else self._real()
         return arguments + self._disks() + self._network()
 
     @property
@@ -62,7 +71,7 @@ class Vm:
             *("-machine", "q35,kernel-irqchip=split,vmport=off,confidential-guest-support=guest"),
             *("-accel", "kvm", "-cpu", cpu, "-object", guest),
             *("-kernel", str(self.build.kernel), "-initrd", str(self.build.initrd)),
-            *("-append", direct.command_line(self.build)),
+            *("-append", direct.command_line(self.build, self.machine)),
             *("-object", "iommufd,id=iommufd", "-device", "pcie-root-port,id=gpu,chassis=1"),
             *("-device", f"vfio-pci,host={self.gpu},bus=gpu,iommufd=iommufd,rombar=0"),
             # The H100 has a BAR of 128 GiB, besides smaller ones.
@@ -75,9 +84,8 @@ class Vm:
             access = "discard=unmap" if path == self.disks.state else "readonly=on"
             drive = f"if=none,id=disk{number},format=raw,{access},file={_value(path.absolute())}"
             device = f"virtio-blk-pci,drive=disk{number},{self._virtio}"
-            # A kernel that is booted directly takes this index, and QEMU refuses a second.
             boots = self.machine == "emulated" and path == self.build.disk
-            arguments += ["-drive", drive, "-device", device + ",bootindex=0" * boots]
+            arguments += ["-drive", drive, "-device", device + ",bootindex=1" * boots]
         return arguments
 
     def _network(self) -> list[str]:

@@ -27,7 +27,7 @@ def launch_digest(build: Build, shape: Shape) -> str:
             ovmf_file=str(path),
             kernel=str(build.kernel),
             initrd=str(build.initrd),
-            append=direct.command_line(build),
+            append=direct.command_line(build, "snp"),
             guest_features=SNP_ACTIVE,
             ovmf_hash_str="",
         )

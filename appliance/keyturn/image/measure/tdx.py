@@ -51,7 +51,7 @@ def registers(build: Build) -> dict[str, str]:
     """All but RTMR0. These are the same on every host."""
     # OVMF takes the kernel from etc/boot/kernel, whose header QEMU leaves as it is.
     kernel = Executable(build.kernel.read_bytes(), str(build.kernel)).authenticode()
-    options = uefi_string(f"initrd=initrd {direct.command_line(build)}")
+    options = uefi_string(f"initrd=initrd {direct.command_line(build, 'tdx')}")
     return {
         "mrtd": _mrtd(_sections(build.firmware("tdx"))),
         "rtmr1": replay("sha384", [kernel, CALLING_BOOT_OPTION, SEPARATOR, *LEAVING_FIRMWARE]),

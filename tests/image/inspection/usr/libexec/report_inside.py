@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-LOGINS = "agetty apt bash dpkg login passwd pip sshd su sudo sulogin swapon".split()
+PROGRAMS = "agetty apt bash dpkg login mount passwd pip sshd su sudo sulogin swapon"
 PATH = "/usr/bin:/usr/sbin:/opt/python/bin"
 
 
@@ -43,6 +43,16 @@ def run_from_memory():
     file = ctypes.CDLL(None).memfd_create(b"program", 0)
     os.write(file, Path("/usr/bin/true").read_bytes())
     subprocess.run([f"/proc/self/fd/{file}"], pass_fds=[file], check=True)
+
+
+def run_from_memory_if_allowed():
+    setting = Path("/proc/sys/vm/memfd_noexec")
+    before = setting.read_text()
+    setting.write_text("0")
+    try:
+        run_from_memory()
+    finally:
+        setting.write_text(before)
 
 
 def follow_link(folder):
@@ -78,10 +88,14 @@ def of_process():
 
 
 def of_machine():
-    tcp = [line.split() for kind in ("tcp", "tcp6") for line in read(f"/proc/net/{kind}").split("\n")]
+    tcp = [
+        line.split() for kind in ("tcp", "tcp6") for line in read(f"/proc/net/{kind}").split("\n")
+    ]
     tcp = [row for row in tcp if row[3] == "0A"]  # listening
     scores = json.loads(run("systemd-analyze", "security", "--json=short"))
     return {
+        "could_run_from_memory": can(run_from_memory_if_allowed),
+        "modules": [line.split()[0] for line in read("/proc/modules").splitlines()],
         "lockdown": read("/sys/kernel/security/lockdown"),
         "loads_module": can(run, "modprobe", "loop"),
         "has_module": can(run, "modinfo", "loop"),
@@ -90,7 +104,7 @@ def of_machine():
         "console_level": int(read("/proc/sys/kernel/printk").split()[0]),
         "ports": [int(row[1].rpartition(":")[2], 16) for row in tcp],
         "firewall": "policy drop" in run("nft", "list", "ruleset"),
-        "programs": [name for name in [*LOGINS, "mount"] if shutil.which(name, path=PATH)],
+        "programs": [name for name in PROGRAMS.split() if shutil.which(name, path=PATH)],
         "set_id": run("find", "/usr", "-xdev", "-type", "f", "-perm", "/6000").split(),
         "exposure": {score["unit"]: float(score["exposure"]) for score in scores},
     }
