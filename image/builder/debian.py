@@ -102,6 +102,7 @@ class Archive:
             "APT::Architecture": "amd64",
             "APT::Install-Recommends": "false",
             "APT::Sandbox::User": "root",
+            "pkgCacheGen::ForceEssential": ",",  # or apt would count itself in
         }
         self._options = [f"-o{name}={value}" for name, value in settings.items()]
         _output("apt-get", *self._options, "update", "--error-on=any")

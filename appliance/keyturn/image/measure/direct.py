@@ -7,7 +7,7 @@ from keyturn.image.build import Build, Machine
 # SEV-SNP does not measure the host's ACPI code, which can write the guest's memory (BadAML). Linux
 # loads that code in acpi_init alone, and by then has taken its CPUs from the tables that hold none.
 NO_ACPI_CODE = (
-    "initcall_blacklist=acpi_init pci=noacpi pcie_ports=compat "
+    "initcall_blacklist=acpi_init pci=lastbus=1 pcie_ports=compat "
     "erst_disable bert_disable reboot=pci"  # which would write to addresses that tables name
 )
 
