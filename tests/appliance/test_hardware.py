@@ -27,9 +27,9 @@ CPU_VENDOR = {"snp": {"amd_kds"}, "azure": {"amd_kds"}, "tdx": {"intel_pcs", "in
 def start(vendors, monkeypatch):
     monkeypatch.setattr(Collateral, "keep_fresh", lambda collateral: start.renewing.append(True))
 
-    def start():
+    def start(**options):
         settings = Settings.model_construct(collateral=vendors.settings())
-        return hardware.start(settings)
+        return hardware.start(settings, **options)
 
     start.renewing = []
     return start
@@ -46,6 +46,14 @@ def test_a_verified_machine_gets_ready_and_asks_only_its_own_vendors(
     asked = {service for service, _ in vendors.asked}
     assert asked == {"nvidia_rim", "nvidia_ocsp", *CPU_VENDOR[platform]}
     assert len(list((home / "collateral").iterdir())) == len(vendors.asked)
+
+
+def test_the_images_attester_verifies_but_leaves_the_ready_state_alone(make_board, start):
+    board = make_board("snp")
+    assert start(set_ready=False).cpu_evidence(bytes(64)) and not board.nvml.ready
+    board.nvml.state["devToolsMode"] = 1
+    with pytest.raises(CollectionFailed, match="developer tools"):
+        start(set_ready=False)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,16 @@ def test_an_snp_report_has_the_data_and_the_lowest_vmpl(make_board, floor):
     assert not kernel.requests
 
 
+def test_a_user_who_cannot_make_a_request_uses_the_one_that_root_made(make_board):
+    board = make_board("snp")
+    board.tsm.mkdir("keyturn")
+    board.tsm.mkdir_error = errno.EACCES
+    assert "run as root" in lacking()["cpu reports"]
+    (board.root / "sys/kernel/config/tsm/report/keyturn").mkdir()
+    for data in (DATA, bytes(64)):
+        assert snp.parse_unverified(found().cpu_report(data).report).report_data == data.hex()
+
+
 def test_a_tdx_quote_and_its_log_lose_their_padding(make_board):
     board = make_board("tdx")
     evidence = found().cpu_report(DATA)

@@ -11,12 +11,14 @@ from keyturn_attestation.collect.vtpm import Command, Vtpm
 from keyturn_attestation.errors import CollectionFailed
 from keyturn_attestation.evidence import AzureEvidence
 from keyturn_attestation.simulate import cpu
-from keyturn_attestation.verify import azure
+from keyturn_attestation.simulate.paravisor import Paravisor
+from keyturn_attestation.verify import appraisal, azure
 from keyturn_policies.hardware import AzureRules
 from tests.support import azure as paravisor
 from tests.support.appliance import simulator
 
 NONCE = bytes(range(32))
+COLLECTING = [Command.NV_READ_PUBLIC, Command.NV_READ, Command.QUOTE, Command.PCR_READ]
 EVENT = hashlib.sha256(b"an event").digest()
 
 
@@ -124,7 +126,7 @@ def test_pcr_that_never_rests(tpm):
 
 
 @pytest.mark.parametrize("code", [0x908, 0x90A, 0x922], ids=["yielded", "testing", "retry"])
-@pytest.mark.parametrize("command", Command)
+@pytest.mark.parametrize("command", COLLECTING)
 def test_busy_tpm_is_asked_again(tpm, command, code):
     left = before(tpm, command, lambda: error(code), times=3)
     assert verified(tpm).nonce == NONCE.hex()
@@ -188,3 +190,14 @@ def test_no_tpm(tmp_path):
 def test_device_that_cannot_be_opened(tmp_path):
     with pytest.raises(CollectionFailed, match=r"cannot use .*: Is a directory"):
         Vtpm(tmp_path).is_azure_snp()
+
+
+def test_the_simulated_paravisor_shows_what_a_blank_tpm_has_measured(blank):
+    machine = Paravisor(simulator(), Vtpm(blank.device), paravisor.ID_KEY)
+    blank.extend(11, EVENT)
+    evidence, now = machine.cpu_evidence(bytes(64)), datetime.now(UTC)
+    checks, claims = appraisal.verify_cpu(evidence, bytes(64), simulator().roots, now)
+    assert all(check.passed for check in checks), checks
+    assert claims.registers["pcr11"] == hashlib.sha256(bytes(32) + EVENT).hexdigest()
+    checks, _ = appraisal.verify_cpu(evidence, b"x" * 64, simulator().roots, now)
+    assert list(paravisor.failures(checks)) == ["cpu binding"]

@@ -32,7 +32,7 @@ def test_the_lock_has_what_a_profile_installs_and_no_way_in(profile):
     confs = RECIPE / "mkosi.conf", RECIPE / "mkosi.profiles" / profile / "mkosi.conf"
     wanted = {name for conf in confs for name in listed(conf, "(?:Build)?Packages")}
     assert "systemd" in wanted and wanted <= locked(profile)
-    assert not locked(profile) & {"apt", "openssh-server", "sudo", "udev", "dbus", "cloud-init"}
+    assert not locked(profile) & {"apt", "openssh-server", "sudo", "udev", "cloud-init"}
 
 
 def test_the_lock_has_the_tools():

@@ -89,7 +89,9 @@ def init(
         raise InputError(
             f"to follow later releases, write {{version}} for {manifest.release} in --identity"
         )
-    platform = platform or ("snp" if simulation else _only_platform(manifest))
+    if simulation and not platform:
+        platform = next(iter(simulation.platforms), "snp")
+    platform = platform or _only_platform(manifest)
     images = _images_for([platform], manifest)
     added: dict[str, list[Pin]] = {"models": _new(models), "operators": _new(operators)}
     draft = _template(platform, manifest)
