@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from tests.support.appliance import start_proxy, stop
 
 pytestmark = pytest.mark.engine
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 NODE_PACKAGE = "openai@7.83.0"
 LETTERS = dict.fromkeys(b"abcdefgh", 100)
 
@@ -92,3 +95,17 @@ def test_curl(settings):
     assert "".join(delta.get("content", "") for delta in deltas) == "aaa" and done == "data: [DONE]"
     # For a body of this size, curl waits for `100 Continue`.
     assert json.loads(curl(**asked, user="a" * (2 << 20)))["usage"]["completion_tokens"] == 3
+
+
+def test_the_example_for_node(settings):
+    assert run("node", EXAMPLES / "chat.mjs", "Wind?").endswith("\n")
+
+
+def test_the_example_for_python(settings, served, tmp_path):
+    chat = [sys.executable, EXAMPLES / "chat.py", served.url]
+    assert run(*chat, served.policy, "Wind?").endswith("\n")
+    (other := tmp_path / "policy.toml").write_text(
+        re.sub("names:.{4}", "names:0000", served.policy.read_text())
+    )
+    refused = subprocess.run([*chat, other, "Wind?"], capture_output=True, text=True)
+    assert "model: expected" in refused.stderr and "Traceback" not in refused.stderr

@@ -1,5 +1,6 @@
 """The demo, from this checkout and from packages installed outside it."""
 
+import json
 import os
 import re
 import shutil
@@ -7,7 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import pytest
+
+from tests.support.appliance import answers, eventually, free_port
 
 ROOT = Path(__file__).parents[2]
 UV = ROOT / ".tools" / "bin" / "uv"
@@ -32,6 +36,14 @@ def test_demo_on_smollm2():
     output = run(sys.executable, ROOT / "examples" / "demo.py")
     check_demo(output)
     assert len(re.findall(r"^(acme|globex): A lighthouse \w+", output, re.MULTILINE)) == 3
+
+
+@pytest.fixture
+def newest():
+    found = subprocess.run([UV, "python", "find", "--no-project", "3.15"], capture_output=True)
+    if found.returncode:
+        pytest.skip("Python 3.15 is not installed")
+    return found.stdout.decode().strip()
 
 
 @pytest.fixture
@@ -83,11 +95,8 @@ def test_an_install_outside_the_checkout_does_the_same_job(
 
 
 @pytest.mark.install
-def test_a_tenant_on_the_newest_python(repository, tmp_path, appliance):
-    found = subprocess.run([UV, "python", "find", "--no-project", "3.15"], capture_output=True)
-    if found.returncode:
-        pytest.skip("Python 3.15 is not installed")
-    run(UV, "venv", "--python", "3.15", venv := tmp_path / "venv")
+def test_a_tenant_on_the_newest_python(newest, repository, tmp_path, appliance):
+    run(UV, "venv", "--python", newest, venv := tmp_path / "venv")
     run(UV, "pip", "install", "--python", venv, repository, "openai")
     tenant = venv / "bin" / "keyturn", "tenant"
     where = "--url", appliance.url, "--policy", appliance.policy
@@ -99,3 +108,28 @@ def test_a_tenant_on_the_newest_python(repository, tmp_path, appliance):
         client = openai.OpenAI(base_url="{appliance.url}/v1", api_key={token!r}, http_client=http)
         print(client.models.list().data[0].id)"""
     assert run(venv / "bin" / "python", "-c", application, cwd=tmp_path) == "m\n"
+
+
+@pytest.mark.install
+@pytest.mark.long
+def test_the_dockerfiles_steps_give_a_working_proxy(newest, repository, tmp_path, appliance, token):
+    """On this machine, with only the files that a build would get."""
+    (source := tmp_path / "source").mkdir()
+    sent = re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+    run(f"cp -r --parents {' '.join(sent)} {source}", cwd=repository, shell=True)
+    (tmp_path / "python").symlink_to(newest)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.defpath}"}
+    steps = (ROOT / "Dockerfile").read_text().replace("/opt/", f"{tmp_path}/")
+    for step in re.findall("^RUN (.*)", steps, re.MULTILINE):
+        run(step, cwd=source, env=environment, shell=True)
+
+    entry, port = json.loads(steps.partition("ENTRYPOINT")[2]), free_port()
+    command = [*entry, "--url", appliance.url, "--port", str(port)]
+    given = {"KEYTURN_POLICY": appliance.policy.read_text(), "KEYTURN_ALLOW_SIMULATED": "1"}
+    with subprocess.Popen(command, env=given | {"HOME": "/nonexistent"}) as proxy:
+        try:
+            eventually(lambda: answers(f"http://127.0.0.1:{port}"))
+            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=token)
+            assert client.models.list().data[0].id == "m"
+        finally:
+            proxy.terminate()
