@@ -23,6 +23,11 @@ def machine(make_machine, built, builds, request):
     return make_machine(Build(shutil.copytree(built.folder, folder, copy_function=os.link)))
 
 
+def spoil_model(machine):
+    weights = (machine.model / "model.safetensors").read_bytes()[-64:]
+    altered(machine.disks.model, weights, bytes(64))
+
+
 def test_a_changed_block_of_the_root_stops_the_boot(machine):
     altered(machine.build.disk, b"echo 1 >/proc/sys/kernel/mod", b"echo 0 >/proc/sys/kernel/mod")
     assert CORRUPTED in machine.console_of_failed_boot()
@@ -39,8 +44,7 @@ def test_another_python_volume_stops_the_boot(machine):
 
 
 def test_a_changed_block_of_the_model_stops_the_boot(machine):
-    weights = (machine.model / "model.safetensors").read_bytes()[-64:]
-    altered(machine.disks.model, weights, bytes(64))
+    spoil_model(machine)
     assert CORRUPTED in machine.console_of_failed_boot()
 
 
@@ -60,9 +64,12 @@ def test_settings_beyond_the_schema_stop_the_boot(machine):
     disk = settings_disk.read(machine.disks.settings)
     settings = disk.supplies.settings + "trust_remote_code = true\n"
     supplies = disk.supplies.model_copy(update={"settings": settings})
-    settings_disk.write(machine.disks.settings, disk.model_copy(update={"supplies": supplies}))
+    settings_disk.write(
+        other := machine.folder / "other", disk.model_copy(update={"supplies": supplies})
+    )
+    machine.at_the_last_moment = f"cp {other} {machine.disks.settings}"
     console = machine.console_of_failed_boot("-smbios", "type=11,value=as Azure has them")
-    assert "engine.trust_remote_code: unknown key" in console
+    assert "the settings disk: appliance.toml: engine.trust_remote_code: unknown key" in console
 
 
 def test_another_command_line_fails_verification(machine):
@@ -83,11 +90,11 @@ def test_another_command_line_fails_verification(machine):
 
 @pytest.mark.parametrize(("platform", "runs"), [("tdx", True), ("snp", False)])
 def test_the_hosts_acpi_code_runs_only_where_it_is_measured(machine, platform, runs):
-    """With each platform's command line. Spoilt settings end the boot early."""
+    """With each platform's command line. A spoilt model ends the boot early."""
     port = b"\x5b\x80PORT\x01\x0b\xf8\x03\x01" + b"\x5b\x81\x0bPORT\x01DATA\x08"
     stores = b"".join(b"\x70\x0a%cDATA" % letter for letter in b"AML RAN\n")
     (table := machine.folder / "table").write_bytes(port + stores)
-    altered(machine.disks.settings, b'"supplies"', b'"surprise"')
+    spoil_model(machine)
     console = machine.console_of_failed_boot(
         *("-acpitable", f"sig=SSDT,data={table}"),
         *("-kernel", machine.build.kernel, "-initrd", machine.build.initrd),
@@ -95,4 +102,4 @@ def test_the_hosts_acpi_code_runs_only_where_it_is_measured(machine, platform, r
     )
     assert ("AML RAN" in console) == runs
     assert "Brought up 1 node, 2 CPUs" in console
-    assert "the settings disk: " in console
+    assert "DHCPv4 address" in console and CORRUPTED in console

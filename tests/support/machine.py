@@ -35,6 +35,8 @@ def altered(path, old, new):
 
 
 class Machine(Appliance):
+    at_the_last_moment = ""  # a command of the host's, after `image boot` has checked the disks
+
     def __init__(self, folder, model, build):
         super().__init__(folder, model)
         self.disks, self.wrapper = Disks(self.home.path / "disks"), folder / "bin" / QEMU
@@ -52,7 +54,7 @@ class Machine(Appliance):
     def launch(self, *of_the_host):
         """A host can give QEMU whatever arguments it likes."""
         command = shlex.join([str(BIN / QEMU), *map(str, of_the_host)])
-        self.wrapper.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        self.wrapper.write_text(f'#!/bin/sh\n{self.at_the_last_moment}\nexec {command} "$@"\n')
         self.wrapper.chmod(0o755)
         self.launched = time.monotonic()
         booting = "image", "boot", self.build.folder, "--port", self.port
