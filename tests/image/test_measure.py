@@ -8,7 +8,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from keyturn.errors import InputError
-from keyturn.image.measure import firmware, images, pcrs, tdx
+from keyturn.image.measure import firmware, images, pcrs, tdx, volumes
 from keyturn.image.measure.executable import Executable
 from keyturn.image.shape import Shape
 from keyturn_attestation.claims import Image, platform_of
@@ -106,8 +106,8 @@ def test_each_section_shows_in_its_pcrs(build, changed, section, data, registers
         ("keyturn.vmlinuz", OTHER_KERNEL, {"measurement", "rtmr1"}),
         ("keyturn.initrd", b"another", {"measurement", "rtmr2"}),
         ("keyturn.cmdline", b"quiet rdinit=/bin/sh", {"measurement", "rtmr2"}),
-        ("snp.fd", ovmf(drivers=b"others"), {"measurement"}),
-        ("tdx.fd", ovmf(variables=b"", drivers=b"others"), {"mrtd"}),
+        ("snp.fd", ovmf(drivers={"BdsDxe": b"another"}), {"measurement"}),
+        ("tdx.fd", ovmf(variables=b"", drivers={}), {"mrtd"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -151,16 +151,27 @@ def test_the_firmwares_own_pages_are_cut_out_of_the_tds_memory(build, tables):
     ]
 
 
-def test_taking_the_shim_out_leaves_a_sound_firmware():
+def test_confining_erases_and_patches_drivers_and_leaves_a_sound_firmware():
     stock = ovmf()
-    changed, file = firmware.without_shim(stock), builds.DRIVERS_FILE
-    assert firmware.starts_shim(stock) and not firmware.starts_shim(changed)
+    changed, file = firmware.confined(stock), builds.DRIVERS_FILE
+    drivers = volumes.unpacked(changed)
+    assert [name for name, code in builds.STOCK_DRIVERS.items() if code in drivers] == ["BdsDxe"]
+    assert all(bytes.fromhex(patched) in drivers for _, patched in firmware.PATCHES.values())
     assert (changed[:file], changed[0x3000:]) == (stock[:file], stock[0x3000:])
     assert sum(changed[file : file + 24]) % 256 == sum(stock[file : file + 24]) % 256
     end = file + int.from_bytes(changed[file + 20 : file + 23], "little")
     assert set(changed[end:0x3000]) == {0xFF}
-    with pytest.raises(InputError, match="one known way"):
-        firmware.without_shim(ovmf(drivers=b"a later release"))
+
+
+@pytest.mark.parametrize("name", [*firmware.PATCHES, "Fat", "ALaterReleasesDriver", ""])
+def test_one_driver_left_as_it_was_is_refused(build, name):
+    drivers = {each: bytes.fromhex(patched) for each, (_, patched) in firmware.PATCHES.items()}
+    build.firmware("snp").write_bytes(ovmf(drivers=drivers))
+    assert "snp" in images(build, Shape(), None)
+    drivers[name] = builds.STOCK_DRIVERS.get(name, b"code")
+    build.firmware("snp").write_bytes(ovmf(drivers=drivers))
+    with pytest.raises(InputError, match="would start programs"):
+        images(build, Shape(), None)
 
 
 def test_measure_prints_images_that_a_policy_can_pin(run, build, tables):
@@ -196,9 +207,11 @@ def test_a_simulated_build_has_only_pcrs(run, tmp_path, tables):
         ("build/keyturn.efi", executable(SECTIONS | {".sdmagic": b"systemd-stub 258"}), "stub 257"),
         ("build/keyturn.efi", executable(SECTIONS | {".profile": b"ID=a"}), "cannot be predicted"),
         ("build/keyturn.cmdline", b"quiet\r\n", "no line ending"),
-        ("build/snp.fd", ovmf(), "would start a shim"),
+        ("build/snp.fd", ovmf(), "would start programs"),
+        ("build/snp.fd", ovmf(drivers={"PciBusDxe": b"a later one"}), "PciBusDxe is not the one"),
+        ("build/snp.fd", ovmf()[: builds.DRIVERS_FILE + 150], "is damaged"),
         ("build/snp.fd", b"", "not OVMF"),
-        ("build/snp.fd", ovmf(drivers=b"")[:-100], "not the AmdSev build"),
+        ("build/snp.fd", ovmf(drivers={})[:-100], "not the AmdSev build"),
         ("build/tdx.fd", ovmf(), "Secure Boot keys"),
         ("build/tdx.fd", b"", "not the IntelTdx build"),
         ("build/tdx.fd", ovmf(variables=b"")[:-100], "not the IntelTdx build"),

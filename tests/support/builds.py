@@ -7,25 +7,28 @@ from uuid import UUID
 from keyturn.files import write_json
 from keyturn.image.build import Build, Description
 from keyturn.image.measure import HostTables, firmware
+from keyturn.image.measure.events import uefi_string
 
 GIB = 1 << 30
 CHECKSUM, CERTIFICATES = 0x98, 0xE8  # their offsets in `executable`'s headers
-SHIM_PATH = b"\4\4\x12\0s\0h\0i\0m\0\0\0"
 FIRMWARE_SIZE, VARIABLES_SIZE, DRIVERS_FILE = 0x4000, 0x1000, 0x1078
 
 
 def executable(sections, signature=b""):
+    """It starts at its first section."""
     table, body = b"", b""
     for number, (name, data) in enumerate(sections.items(), 1):
         stored = data + bytes(-len(data) % 512)
         place = len(data), number << 16, len(stored), 1024 + len(body)
-        table += struct.pack("<8s4I12xI", name.encode(), *place, 0x40000040)
+        table += struct.pack("<8s4I12xI", name.encode(), *place, 0x60000020)
         body += stored
     size = (len(sections) + 1) << 16
     headers = bytearray(
         struct.pack("<2s58xI4sHH12xHH", b"MZ", 64, b"PE", 0x8664, len(sections), 240, 2)
     )
-    headers += struct.pack("<H30xII16xII4xH38xI128x", 0x20B, 4096, 512, size, 1024, 10, 16)
+    headers += struct.pack(
+        "<H14xI12xII16xII4xH38xI128x", 0x20B, 1 << 16, 4096, 512, size, 1024, 10, 16
+    )
     if signature:
         struct.pack_into("<I", headers, CHECKSUM, sum(signature))
         struct.pack_into("<II", headers, CERTIFICATES, 1024 + len(body), len(signature))
@@ -43,13 +46,36 @@ SECTIONS = {
 }
 
 
-def ovmf(variables=b"a key", drivers=b"drivers" + SHIM_PATH):
+STOCK_DRIVERS = {"BdsDxe": b"boot manager", "Fat": b"file system"} | {
+    name: bytes.fromhex(stock) for name, (stock, _) in firmware.PATCHES.items()
+}
+
+
+def section(kind, data):
+    return (4 + len(data)).to_bytes(3, "little") + bytes([kind]) + data + bytes(-len(data) % 4)
+
+
+def firmware_file(kind, sections):
+    header = bytes(18) + bytes([kind, 0]) + (24 + len(sections)).to_bytes(3, "little") + b"\xf8"
+    return header + sections + b"\xff" * (-len(sections) % 8)
+
+
+def driver(name, program):
+    return firmware_file(7, section(0x10, program) + section(0x15, uefi_string(name)))
+
+
+def volume(files):
+    return section(0x17, (bytes(72) + files).ljust(0x1000, b"\xff"))
+
+
+def ovmf(variables=b"a key", drivers=STOCK_DRIVERS):
     """As Debian ships it, with the tables for both SEV-SNP and TDX."""
     store = UUID("aaf32c78-947b-439a-a180-2e144ec37792").bytes_le + struct.pack("<I8x", 0x800)
-    stream = lzma.compress(drivers, lzma.FORMAT_ALONE, preset=0)
-    section = (24 + len(stream)).to_bytes(3, "little") + b"\2"
-    section += UUID("ee4e5898-3914-4259-9d6e-dc7bd79403cf").bytes_le + b"\x18\0\1\0" + stream
-    file = bytes(18) + b"\x0b\0" + (24 + len(section)).to_bytes(3, "little") + b"\xf8" + section
+    files = b"".join(driver(name, program) for name, program in drivers.items())
+    volumes = volume(b"") + volume(files)
+    packed = UUID("ee4e5898-3914-4259-9d6e-dc7bd79403cf").bytes_le + b"\x18\0\1\0"
+    packed += lzma.compress(volumes, lzma.FORMAT_ALONE, preset=0)
+    file = firmware_file(0x0B, section(2, packed + bytes(-len(packed) % 4)))
     top = (1 << 32) - FIRMWARE_SIZE
     code = FIRMWARE_SIZE - VARIABLES_SIZE
     tdx = struct.pack("<4sIII", b"TDVF", 144, 1, 4) + b"".join(

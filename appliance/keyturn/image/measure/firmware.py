@@ -1,27 +1,47 @@
-"""Two changes to Debian's OVMF, without which it does not boot just what was measured.
+"""The changes to Debian's OVMF without which it does not boot just what was measured.
 
-The build makes them, and the predictions refuse a firmware that lacks them.
+The build makes them, and the predictions refuse a firmware that lacks them. docs/releases.md lists
+the ways in which the stock firmware for SEV-SNP starts a host's program.
 """
 
 import lzma
-import struct
 from uuid import UUID
 
 from keyturn.errors import InputError
 from keyturn.image.build import Machine
+from keyturn.image.measure import volumes
 
 VARIABLE_STORE = UUID("aaf32c78-947b-439a-a180-2e144ec37792").bytes_le
 STORE_START, STORE_HEADER = 0x48, 28
-LZMA_SECTION = UUID("ee4e5898-3914-4259-9d6e-dc7bd79403cf").bytes_le
-FILE_HEADER = SECTION_HEADER = 24
-FILE_PATH = b"\x04\x04\x12\x00"  # how the loader's device path for a file begins
-SHIM = FILE_PATH + "shim\0".encode("utf-16-le")
-# The host names its files in single bytes, so it can give none this name.
-NO_FILE = FILE_PATH + "sh\u012dm\0".encode("utf-16-le")
+
+# What a direct boot on SEV-SNP needs. Nothing here reads a disk or a key, or shows a menu.
+KEPT = {
+    *("DxeCore", "PcdDxe", "RuntimeDxe", "DevicePathDxe", "HiiDatabase", "SecurityStubDxe"),
+    *("ReportStatusCodeRouterRuntimeDxe", "StatusCodeHandlerRuntimeDxe"),
+    *("CpuDxe", "CpuIo2Dxe", "AmdSevDxe", "IoMmuDxe", "RngDxe", "ResetSystemRuntimeDxe"),
+    *("LocalApicTimerDxe", "Metronome", "PcRtc", "WatchdogTimer"),
+    *("CapsuleRuntimeDxe", "MonotonicCounterRuntimeDxe"),  # the core does not go on without them
+    *("EmuVariableFvbRuntimeDxe", "FaultTolerantWriteDxe", "VariableRuntimeDxe"),
+    *("PciHostBridgeDxe", "PciBusDxe", "PciHotPlugInitDxe", "IncompatiblePciDeviceSupportDxe"),
+    *("SioBusDxe", "PciSioSerialDxe", "TerminalDxe", "ConPlatformDxe", "ConSplitterDxe"),
+    *("AcpiTableDxe", "QemuFwCfgAcpiPlatform", "S3SaveStateDxe", "SmbiosDxe", "SmbiosPlatformDxe"),
+    *("BdsDxe", "QemuKernelLoaderFsDxe"),
+}
+# Bytes of Debian's 2026.08+ds-2, and what replaces them.
+PATCHES = {
+    # QemuKernelFetchNamedBlobs names each of the host's files "kernel", so each must have the
+    # kernel's hash: the `lea` of the format L"%a" takes L"kernel", 30 bytes before it.
+    "QemuKernelLoaderFsDxe": ("4889cf 488d0d 9f0e0000", "4889cf 488d0d 810e0000"),
+    # FvbInitialize never copies the variable store from the ROM's address, which by then is
+    # memory shared with the host: its `jne` becomes `jmp`.
+    "EmuVariableFvbRuntimeDxe": ("4885c0 7515 41b800400800", "4885c0 eb15 41b800400800"),
+    # Option ROMs are offered under a GUID that nothing asks for, and not under LoadFile2's.
+    "PciBusDxe": ("c1c00640b3fc3e40996d4a6c8724e06d", b"no option ROMs..".hex()),
+}
 
 
 def prepared(machine: Machine, firmware: bytes) -> bytes:
-    change = {"snp": without_shim, "tdx": without_secure_boot}.get(machine)
+    change = {"snp": confined, "tdx": without_secure_boot}.get(machine)
     return change(firmware) if change else firmware
 
 
@@ -37,45 +57,23 @@ def without_secure_boot(firmware: bytes) -> bytes:
     return firmware[:start] + b"\xff" * (end - start) + firmware[end:]
 
 
-def starts_shim(firmware: bytes) -> bool:
-    return SHIM in _drivers(firmware)
+def confined(firmware: bytes) -> bytes:
+    """For SEV-SNP, whose launch digest shows nothing that the firmware starts later.
 
-
-def without_shim(firmware: bytes) -> bytes:
-    """For SEV-SNP. OVMF starts a host's `-shim` ahead of the kernel, and checks no hash of it."""
-    drivers = _drivers(firmware)
-    if drivers.count(SHIM) != 1:
-        raise InputError("the SEV-SNP firmware does not look for a shim in the one known way")
-    stream = lzma.compress(drivers.replace(SHIM, NO_FILE), lzma.FORMAT_ALONE)
-    stream = stream[:5] + struct.pack("<Q", len(drivers)) + stream[13:]  # OVMF needs the size
-    return _with_drivers(firmware, stream)
-
-
-def _drivers(firmware: bytes) -> bytes:
-    """They lie compressed in the one section of one file."""
+    A firmware that is confined already comes back as it is.
+    """
     try:
-        stream = firmware[_section(firmware) + SECTION_HEADER :]
-        return lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(stream)
+        found = volumes.unpacked(firmware)
+        wanted = volumes.with_drivers(found, _confined_driver)
+        return firmware if found == wanted else volumes.repacked(firmware, wanted)
     except ValueError, lzma.LZMAError:
         raise InputError("the SEV-SNP firmware is not OVMF, or is damaged") from None
 
 
-def _with_drivers(firmware: bytes, stream: bytes) -> bytes:
-    section = _section(firmware)
-    file = section - FILE_HEADER
-    old_end = section + int.from_bytes(firmware[section : section + 3], "little")
-    end = section + SECTION_HEADER + len(stream)
-    if firmware[old_end:end].strip(b"\xff"):
-        raise InputError("the SEV-SNP firmware has no room for its changed drivers")
-    changed = bytearray(firmware)
-    changed[section + SECTION_HEADER : max(end, old_end)] = stream + b"\xff" * (old_end - end)
-    changed[section : section + 3] = (end - section).to_bytes(3, "little")
-    changed[file + 20 : file + 23] = (end - file).to_bytes(3, "little")
-    # A byte of the file's header keeps the header's sum as it was.
-    growth = sum(changed[file:section]) - sum(firmware[file:section])
-    changed[file + 16] = (changed[file + 16] - growth) % 256
-    return bytes(changed)
-
-
-def _section(firmware: bytes) -> int:
-    return firmware.index(LZMA_SECTION) - 4
+def _confined_driver(name: str, file: bytes) -> bytes | None:
+    if name not in PATCHES:
+        return file if name in KEPT else None
+    stock, patched = map(bytes.fromhex, PATCHES[name])
+    if file.count(stock) + file.count(patched) != 1:
+        raise InputError(f"the SEV-SNP firmware's {name} is not the one that keyturn can confine")
+    return file.replace(stock, patched)

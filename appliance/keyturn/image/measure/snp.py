@@ -18,8 +18,8 @@ def launch_digest(build: Build, shape: Shape) -> str:
     if not 1 <= shape.cpus <= MAX_CPUS:
         raise InputError(f"a machine has 1 to {MAX_CPUS} CPUs, not {shape.cpus}")
     path = build.firmware("snp")
-    if firmware.starts_shim(path.read_bytes()):
-        raise InputError(f"{path} would start a shim that the launch digest does not cover")
+    if firmware.confined(found := path.read_bytes()) != found:
+        raise InputError(f"{path} would start programs that the launch digest does not cover")
     try:
         digest: bytes = guest.snp_calc_launch_digest(
             vcpus=shape.cpus,
