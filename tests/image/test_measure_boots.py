@@ -151,9 +151,9 @@ def test_tdx_firmware_boots_the_kernel_and_has_the_predicted_variables(
     assert tables.memory_gib() == 3 and len(tdx.rtmr0(build, tables)) == 96
 
 
-def hashed(build, folder, kernel=None):
+def hashed(build, folder, kernel=None, machine="snp"):
     """QEMU would add this table to the launch digest, and the firmware checks the files by it."""
-    hashes = SevHashes(kernel or build.kernel, build.initrd, direct.command_line(build, "snp"))
+    hashes = SevHashes(kernel or build.kernel, build.initrd, direct.command_line(build, machine))
     (table := folder / "hashes").write_bytes(hashes.construct_table())
     address = OVMF(build.firmware("snp")).sev_hashes_table_gpa()
     return "-kernel", kernel or build.kernel, "-device", f"loader,file={table},addr={address}"
@@ -221,8 +221,8 @@ def test_snp_firmware_boots_the_kernel_and_takes_no_variables(boot, build, stock
     assert "Timeout" in names and "Driver0000" not in names
 
 
-def test_a_direct_boot_is_measured_as_predicted(boot, build, stock, tmp_path):
-    console = boot("snp", *hashed(build, tmp_path), "-bios", stock)
+def test_a_tdx_boot_is_measured_as_predicted(boot, build, stock, tmp_path):
+    console = boot("tdx", *hashed(build, tmp_path, machine="tdx"), "-bios", stock)
     guest, predicted = found(console, tmp_path / "guest"), tdx.registers(build)
     kernel, initrd = (bytes.fromhex((guest / f"pcr-sha384/{n}").read_text()) for n in (4, 9))
     log = (guest / "log").read_bytes()
