@@ -37,9 +37,9 @@ def build(description: Description, output: Path, extra_trees: Sequence[Path] = 
     tools.install()
     debs = debian.locked(description.profile)
     libraries = python.build()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".building-") as scratch:
-        work = Path(scratch).resolve()
+    # Not beside the output, since apt and mkosi split paths at spaces, commas and colons.
+    with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="keyturn-") as scratch:
+        work = Path(scratch)
         made = Build(work / "image")
         debian.publish(debs, work / "debian")
         _stage_recipe(work / "recipe")
@@ -62,7 +62,6 @@ def build(description: Description, output: Path, extra_trees: Sequence[Path] = 
         for leftover in ("keyturn", "keyturn.manifest"):
             (made.folder / leftover).unlink()
         align(made.disk)
-        _link_or_copy(libraries / "python.raw", made.python)
         _write_command_line(made)
         _add_firmware(made, description.profile, work / "firmware")
         if lack:
@@ -70,10 +69,7 @@ def build(description: Description, output: Path, extra_trees: Sequence[Path] = 
         shipped = [deb for deb in debs if deb.name in installed]
         sbom.write(made.sbom, description, shipped, *([driver.component] if driver else []))
         write_json(made.description_file, description)
-        for path in made.folder.iterdir():
-            path.chmod(0o444)
-        shutil.rmtree(output, ignore_errors=True)
-        made.folder.rename(output)
+        _deliver([*made.folder.iterdir(), libraries / made.python.name], output)
 
 
 def packages_of(profile: Profile) -> list[str]:
@@ -96,11 +92,18 @@ def _stage_code(folder: Path, interpreter: Path) -> None:
     python.compile_all(interpreter, folder, CODE)
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        target.hardlink_to(source)
-    except OSError:  # on another file system
-        shutil.copyfile(source, target)
+def _deliver(products: list[Path], output: Path) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as scratch:
+        (folder := Path(scratch, "image")).mkdir()
+        for product in products:
+            product.chmod(0o444)
+            try:
+                (folder / product.name).hardlink_to(product)
+            except OSError:  # on another file system
+                shutil.copy(product, folder)
+        shutil.rmtree(output, ignore_errors=True)
+        folder.rename(output)
 
 
 def _write_command_line(made: Build) -> None:
