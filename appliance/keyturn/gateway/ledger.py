@@ -52,6 +52,8 @@ class Ledger:
         self._db.execute("PRAGMA synchronous = NORMAL")
         self._clock, self._run = clock, secrets.randbits(47)
         self._retry: gevent.Greenlet | None = None
+        self._last_found: tuple[str, str] | None = None
+        self._waiting: dict[str, set[Place]] = {}  # the unwritten places of each account
         self.unwritten: dict[Place, tuple[int, ...]] = {}
         self.running: Counter[Place] = Counter()  # recorded in part, and no failure so far
 
@@ -66,7 +68,7 @@ class Ledger:
         """How many users the account would have, or None unless this is a new one."""
         if not user or self._has_meter(account, user):
             return None
-        waiting = {place.user for place in self._waiting(account) if place.user}
+        waiting = {place.user for place in self._waiting.get(account, ()) if place.user}
         if user in waiting:
             return None
         query = "SELECT count(*) FROM meters WHERE account = ? AND user > ''"
@@ -89,7 +91,7 @@ class Ledger:
 
     def require_room(self, account: str) -> None:
         full = len(self.unwritten) >= MAX_UNWRITTEN
-        if full or len(self._waiting(account)) >= MAX_UNWRITTEN_EACH:
+        if full or len(self._waiting.get(account, ())) >= MAX_UNWRITTEN_EACH:
             raise _unwritable()
 
     def require_written(self) -> None:
@@ -109,6 +111,7 @@ class Ledger:
                 self._retry = gevent.spawn(self._keep_trying)
             return False
         self.unwritten.clear()
+        self._waiting.clear()
         return True
 
     def _record(
@@ -127,15 +130,16 @@ class Ledger:
     def _add(self, place: Place, more: tuple[int, ...]) -> None:
         before = self.unwritten.get(place, NOTHING)
         self.unwritten[place] = tuple(map(add, before, more, strict=True))
+        self._waiting.setdefault(place.account, set()).add(place)
         if self._retry is None:
             self.write()
 
-    def _waiting(self, account: str) -> list[Place]:
-        return [place for place in self.unwritten if place.account == account]
-
     def _has_meter(self, account: str, user: str) -> bool:
-        query = "SELECT 1 FROM meters WHERE account = ? AND user = ?"
-        return bool(self._db.execute(query, (account, user)).fetchall())
+        """An admission asks twice, and no meter is ever deleted."""
+        query, meter = "SELECT 1 FROM meters WHERE account = ? AND user = ?", (account, user)
+        if meter != self._last_found and self._db.execute(query, meter).fetchall():
+            self._last_found = meter
+        return meter == self._last_found
 
     def _keep_trying(self) -> None:
         while self.unwritten:
