@@ -12,9 +12,12 @@ FUZZ_SECONDS ?= 600
 FUZZ_JOBS ?= $(shell nproc)
 # The kernels need no install: any Python with torch and triton will do.
 KERNELS := PYTHONPATH=kernels $(or $(wildcard $(BIN)/python),python3)
+BENCHMARKS := gateway spine attest cache density probe bill fairness
+COMPILE := $(UV) pip compile --quiet --upgrade --generate-hashes --no-header --no-annotate \
+	--python-version $(PYTHON_VERSION) --python-platform x86_64-manylinux_2_36
 
-.PHONY: install demo test test-long test-gpu test-gpu-engine lint quick bench bench-spine bench-cache bench-kernels bench-attest \
-	bench-density bench-probe bench-bill bench-fairness fuzz lock image image-test image-lock release clean
+.PHONY: install demo test test-long test-gpu test-gpu-engine lint quick bench $(BENCHMARKS:%=bench-%) \
+	bench-kernels fuzz lock image image-test image-lock release clean
 
 install: $(INSTALLED)
 
@@ -47,18 +50,19 @@ lint: $(INSTALLED)
 fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz.run --seconds $(FUZZ_SECONDS) --jobs $(FUZZ_JOBS) $(FUZZ_TARGETS)
 
-bench: bench-spine bench-attest bench-cache bench-kernels bench-density bench-probe bench-bill bench-fairness
+bench: $(BENCHMARKS:%=bench-%) bench-kernels
 
-bench-spine bench-attest bench-cache bench-density bench-probe bench-bill bench-fairness: bench-%: $(INSTALLED)
-	$(BIN)/python -m benchmarks.$*
+$(BENCHMARKS:%=bench-%): bench-%: $(INSTALLED)
+	$(BIN)/python -m benchmarks.$* $(OPTIONS)
+
+bench-gateway: build/peers/litellm/installed
 
 bench-kernels:
 	$(KERNELS) -m benchmarks.kernels
 
 lock: $(UV)
-	$(UV) pip compile --quiet --upgrade --generate-hashes --no-header --no-annotate \
-		--python-version $(PYTHON_VERSION) --python-platform x86_64-manylinux_2_36 \
-		--extra appliance --group dev pyproject.toml --output-file locks/requirements.txt
+	$(COMPILE) --extra appliance --group dev pyproject.toml --output-file locks/requirements.txt
+	echo 'litellm[proxy]' | $(COMPILE) - --output-file locks/peers/litellm.txt
 
 image: $(INSTALLED)
 	$(BIN)/python -m image.builder build --profile $(PROFILE)
@@ -74,11 +78,16 @@ release: $(INSTALLED)
 	$(BIN)/keyturn image release build/image $(if $(KEY),--key "$(KEY)") $(RELEASE_OPTIONS)
 
 clean:
-	rm -rf .tools .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis
+	rm -rf .tools .venv build/peers .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis
 
 $(UV): locks/uv.txt .python-version
 	$(PYTHON) -m venv --clear .tools
 	.tools/bin/pip install --quiet --require-hashes --requirement locks/uv.txt
+	touch $@
+
+build/peers/%/installed: $(UV) locks/peers/%.txt
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip sync --quiet --python $(@D) --require-hashes locks/peers/$*.txt
 	touch $@
 
 $(INSTALLED): $(UV) locks/requirements.txt pyproject.toml

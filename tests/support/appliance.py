@@ -127,6 +127,8 @@ class Home:
 
 
 class Appliance:
+    start_seconds = 300
+
     def __init__(self, folder, model, patches=(), engine_settings=""):
         self.folder, self.patches, self.model = folder, patches, model
         self.home, self.tenants = Home(folder / "appliance"), Home(folder / "tenants")
@@ -171,7 +173,7 @@ class Appliance:
         return self
 
     def wait_until_healthy(self):
-        eventually(lambda: self.process.poll() is not None or answers(self.url), 300)
+        eventually(lambda: self.process.poll() is not None or answers(self.url), self.start_seconds)
         assert self.process.poll() is None, self.log
 
     def stop(self):
