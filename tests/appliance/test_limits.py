@@ -2,13 +2,15 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 import httpx2
 import openai
 import pytest
 
+from keyturn.client.keyfile import KeyFile
+from keyturn.gateway.schemas import MAX_LOGPROBS
 from tests.support.appliance import eventually
 from tests.support.customers import Customer, metric
 
@@ -143,13 +145,33 @@ def test_the_slot_is_free_before_the_last_event_arrives(customer):
             assert acme.post().status_code == 200  # on another connection
 
 
-def test_a_request_that_begins_again_after_a_rotation_counts_once(appliance, customer):
-    acme = customer(requests_per_minute=10, concurrency=2)
-    handle = acme.post().json()["body"]["vllm_xargs"]["keyturn_key"]
+@pytest.mark.parametrize(
+    ("tokens_per_minute", "status", "remaining", "used"),
+    [(100, 200, [8, 100 - 14], (2, 0, 5, 9)), (10, 429, [9, 1], (2, 1, 3, 6))],
+)
+def test_a_request_that_a_rotation_cuts_short_counts_once_with_all_its_tokens(
+    appliance, customer, tokens_per_minute, status, remaining, used
+):
+    acme = customer(requests_per_minute=10, tokens_per_minute=tokens_per_minute)
+    handle = acme.post(max_tokens=3).json()["body"]["vllm_xargs"]["keyturn_key"]
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(acme.post, prompt=f"queued {handle}")
+        waiting = pool.submit(acme.post, prompt=f"queued {handle}", max_tokens=3)
         eventually(lambda: metric(appliance, "keyturn_requests_in_flight") == 1)
         time.sleep(0.2)
-        appliance.home.run("tenant", "rotate", acme.name)
-        assert left(waiting.result()) == [8, 10_000_000 - 9]
-    assert acme.used() == (2, 0, 3, 6)
+        acme.tenant.store.update(KeyFile.rotated)
+        with closing(acme.tenant):
+            acme.tenant.release()
+        assert (waiting.result().status_code, left(waiting.result())) == (status, remaining)
+    assert acme.used() == used
+
+
+def test_an_answer_holds_only_so_many_log_probabilities(customer):
+    acme, tokens = customer(), MAX_LOGPROBS // (20 * 100)
+    echo = {"echo": True, "max_tokens": 0, "n": 100, "logprobs": 19}
+    chat = {"route": "/v1/chat/completions", "n": 100, "logprobs": True, "top_logprobs": 19}
+    for more, status in (0, 200), (1, 400):
+        assert acme.post(prompt="a " * (tokens + more), **echo).status_code == status
+        assert acme.post(max_completion_tokens=tokens + more, **chat).status_code == status
+    assert acme.post(max_tokens=tokens + 1, **chat).json()["error"]["param"] == "logprobs"
+    unstated = acme.post(messages=[{"role": "user", "content": "long"}], **chat).json()
+    assert unstated["usage"]["completion_tokens"] == 100 * tokens

@@ -26,6 +26,7 @@ def attach(app: Flask, desk: Desk, books: Books) -> None:
         meter = Meter(books, desk.access.account(token), desk.access.plan(token), token)
 
         def relay(named: dict[str, str]) -> Response:
+            meter.begin()
             with ExitStack() as cleanup:
                 engine = Relay(desk.runtime.engine, client, meter, recheck)
                 cleanup.callback(engine.close)
@@ -43,7 +44,7 @@ def attach(app: Flask, desk: Desk, books: Books) -> None:
                 return response
 
         try:
-            meter.enter(generation.choices, _states_length(generation))
+            meter.enter(generation)
             response = desk.as_tenant(token, relay)
         except Exception as error:
             response = web.error_response(error)
@@ -60,11 +61,6 @@ def attach(app: Flask, desk: Desk, books: Books) -> None:
     @app.post(Completion.route)
     def completion() -> Response:
         return generate(Completion)
-
-
-def _states_length(generation: Generation) -> bool:
-    lengths = generation.max_tokens, getattr(generation, "max_completion_tokens", None)
-    return lengths != (None, None)
 
 
 def _delivered(events: Iterator[bytes], meter: Meter) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from keyturn.gateway.ledger import Entry, Ledger
 from keyturn.gateway.metrics import Metrics
 from keyturn.gateway.refusals import rate_limit_headers, refusal
+from keyturn.gateway.schemas import Generation
 from keyturn.gateway.state import Account
 from keyturn.protocol.tokens import Token
 from keyturn_policies.limiter import Limiter, OverPlan, Reservation, Size, allowance
@@ -31,43 +32,51 @@ class Meter:
         self.generated = 0
         self.abandoned = False
         self._books, self._account, self._plan, self._token = books, account, plan, token
-        self._has_slot = self._ended = self._delivering = self._states_length = False
-        self._prompt_tokens = 0
+        self._has_slot = self._ended = self._delivering = False
+        self._prompt_tokens = self._discarded_prompt = self._discarded_completion = 0
         self._reservation: Reservation | None = None
         self._entry: Entry | None = None
 
-    def enter(self, choices: int, states_length: bool) -> None:
+    def enter(self, generation: Generation) -> None:
         """Take a slot, which `end` gives back."""
         self._books.ledger.require_room(self._account.id)
         with self._refusing():
-            self._books.limiter.enter(self._account.id, self._plan, choices)
-        self._has_slot, self._states_length = True, states_length
+            self._books.limiter.enter(self._account.id, self._plan, generation.choices)
+        self._has_slot, self._generation = True, generation
         self._books.metrics.in_flight.inc()
+
+    def begin(self) -> None:
+        """Before each attempt. One that a rotation cut short is charged, or work could be free."""
+        if self._reservation:
+            used = self._prompt_tokens + self.generated
+            self._books.limiter.settle(self._reservation, used, requests=0)
+            self._discarded_prompt += self._prompt_tokens
+            self._discarded_completion += self.generated
+            self._reservation, self._prompt_tokens, self.generated = None, 0, 0
 
     def admit(self, size: Size) -> int:
         """Reserve all that the request could use. Returns the tokens that each choice may have."""
-        limiter = self._books.limiter
-        if self._reservation:  # a rotation has cut it short, and it begins again
-            limiter.settle(self._reservation, 0, requests=0)
-        self._reservation = self._entry = None
+        limiter, size = self._books.limiter, self._generation.fitted(size)
         with self._refusing():
             users = self._books.ledger.users_with_newcomer(self._account.id, self._token.uid)
             if users and users > self._plan.users:  # each is kept for good
                 raise OverPlan("users", self._plan.users, users)
-            each = allowance(self._plan, size, self._states_length)
+            each = allowance(self._plan, size, self._generation.states_length)
             most = size.prompt_tokens + size.choices * each
             self._reservation = limiter.reserve(self._account.id, self._plan, most)
-        self._entry = self._books.ledger.entry(self._account.id, self._token)
+        self._entry = self._entry or self._books.ledger.entry(self._account.id, self._token)
         self._prompt_tokens = size.prompt_tokens
         return each
 
     def deliver(self) -> None:
         """Before each event of a stream."""
         assert self._entry
-        unrecorded = self.generated - self._entry.completion_tokens
+        completion_tokens = self._discarded_completion + self.generated
+        unrecorded = completion_tokens - self._entry.completion_tokens
         if not self._delivering or unrecorded >= UNRECORDED_TOKENS:
             self._delivering = True
-            self._books.ledger.advance(self._entry, self._prompt_tokens, self.generated)
+            prompt_tokens = self._discarded_prompt + self._prompt_tokens
+            self._books.ledger.advance(self._entry, prompt_tokens, completion_tokens)
 
     def abandon(self) -> None:
         """When the connection is done with. Does nothing after `end`."""
@@ -87,12 +96,13 @@ class Meter:
         prompt_tokens = self._prompt_tokens if worked and self._entry else 0
         if self._reservation:
             books.limiter.settle(self._reservation, prompt_tokens + self.generated)
-        if not self._entry or (status < 500 and not worked):
+        if not self._entry or (status < 500 and not (worked or self._discarded_prompt)):
             books.metrics.count(self._account.plan, "limited" if status == 429 else "refused")
             return
-        books.ledger.close(self._entry, prompt_tokens, self.generated, completed=status == 200)
+        tokens = self._discarded_prompt + prompt_tokens, self._discarded_completion + self.generated
+        books.ledger.close(self._entry, *tokens, completed=status == 200)
         outcome = "completed" if status == 200 else "abandoned" if self.abandoned else "failed"
-        books.metrics.count(self._account.plan, outcome, prompt_tokens, self.generated)
+        books.metrics.count(self._account.plan, outcome, *tokens)
 
     def headers(self) -> dict[str, str]:
         left = self._books.limiter.left(self._account.id, self._plan)

@@ -8,9 +8,11 @@ from keyturn.errors import ApiError, problems
 from keyturn.gateway.fields import BY_KIND, OTHER, TEXT, Dropped, Fault, Fields
 from keyturn.gateway.messages import Message
 from keyturn.gateway.tools import ResponseFormat, ToolChoice, Tools, check_together
+from keyturn_policies.limiter import Size
 
 MAX_CHOICES = 128  # n, times the number of prompts
 MAX_MESSAGES = 10_000
+MAX_LOGPROBS = 1_000_000  # in one answer. The engine holds each as an object until the end.
 SUCCESSORS = {"functions": "tools", "function_call": "tool_choice"}
 
 Count = Annotated[int, Field(ge=0, le=1 << 24)]
@@ -91,6 +93,30 @@ class Generation(Fields):
     def choices(self) -> int:
         return self.n
 
+    @property
+    def states_length(self) -> bool:
+        return self.max_tokens is not None
+
+    @property
+    def logprobs_per_token(self) -> int:
+        raise NotImplementedError
+
+    def echoed(self, size: Size) -> int:
+        return 0
+
+    def fitted(self, size: Size) -> Size:
+        """Within `MAX_LOGPROBS`. A length that the caller has stated is refused, never cut."""
+        if not self.logprobs_per_token:
+            return size
+        most = (MAX_LOGPROBS // self.logprobs_per_token - self.echoed(size)) // size.choices
+        if most < (size.max_tokens if self.states_length else 1):
+            message = (
+                f"An answer may hold {MAX_LOGPROBS:,} log-probabilities. Ask for fewer of them, "
+                "or for fewer tokens or choices."
+            )
+            raise ApiError(400, "invalid_request", message, "logprobs")
+        return size._replace(max_tokens=min(size.max_tokens, most))
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
@@ -128,6 +154,14 @@ class Chat(Generation):
     service_tier: Dropped[str] = None
     verbosity: Dropped[str] = None
 
+    @property
+    def states_length(self) -> bool:
+        return super().states_length or self.max_completion_tokens is not None
+
+    @property
+    def logprobs_per_token(self) -> int:
+        return 1 + (self.top_logprobs or 0) if self.logprobs else 0
+
     @model_validator(mode="after")
     def _check_tools(self) -> Self:
         check_together(self.tools, self.tool_choice, self.response_format)
@@ -146,3 +180,10 @@ class Completion(Generation):
     @property
     def choices(self) -> int:
         return self.n * len(self.prompt)
+
+    @property
+    def logprobs_per_token(self) -> int:
+        return 0 if self.logprobs is None else 1 + self.logprobs
+
+    def echoed(self, size: Size) -> int:
+        return self.n * size.prompt_tokens if self.echo else 0
