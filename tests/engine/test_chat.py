@@ -190,7 +190,7 @@ def test_a_hostile_schema_ends_no_more_than_its_own_matcher(nursery, name):
     process = nursery.process
     with matcher_for(nursery, **following(HOSTILE[name])) as matcher:
         assert allows(nursery, "7", **following({"const": 7}))
-        assert matcher.has_answered(30)
+        assert matcher.has_answered(30) and matcher.started
     assert nursery.process is process and process.poll() is None
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import socket
 import time
 import weakref
 from collections import Counter
@@ -11,6 +12,7 @@ from unittest import mock
 
 import pytest
 
+from keyturn.engine.grammars.matcher import STARTED, Matcher
 from keyturn.engine.grammars.spec import ARGUMENT, Spec
 from keyturn.engine.parking.pages import Pages
 from keyturn.engine.parking.revivals import Revivals
@@ -280,3 +282,45 @@ def test_a_step_waits_once_for_all_of_a_tenants_stalled_matchers(engine, monkeyp
 
     assert waited([engine.tenant()] * 3) == pytest.approx(0.05)
     assert waited([engine.tenant() for _ in range(3)]) == pytest.approx(0.15)  # the control
+
+
+@pytest.mark.parametrize(("limit", "held"), [(6, [3, 1, 1, 1]), (999, [4] * 5)])
+def test_all_tenants_together_have_only_so_many_matchers(
+    engine, one_slot, monkeypatch, limit, held
+):
+    monkeypatch.setattr("keyturn.engine.grammars.scheduler.ALL_AHEAD", limit)
+    ready = {"refusal": None, "mask": b"\xff"}
+    monkeypatch.setattr(engine.scheduler._nursery, "match", lambda *_: mock.Mock(**ready))
+    with tight(engine) as tagged:
+        sent = [
+            tagged.send(ticket, [9], **GRAMMAR)
+            for ticket in [engine.tenant() for _ in range(5)]
+            for _ in range(5)
+        ]
+        tagged.step()
+        assert [*Counter(who for who, _ in engine.scheduler._matchers.values()).values()] == held
+    assert tagged.cached.keys() == set(sent)
+
+
+def test_a_matcher_that_cannot_start_is_no_fault_of_the_request(engine, monkeypatch):
+    from vllm.entrypoints.serve import create_error_response
+
+    def status(match):
+        monkeypatch.setattr(scheduler._nursery, "match", match)
+        with tight(engine) as tagged:
+            tagged.send(engine.tenant(), [9], **GRAMMAR)
+            while scheduler.requests:
+                planned = scheduler.schedule()
+                clients = scheduler.update_from_output(planned, tagged._execute(planned)[0])
+        return create_error_response(clients[0].outputs[0].error.to_exception()).error.code
+
+    def ending_after(*messages):
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            for message in messages:
+                theirs.send(message)
+        return lambda *_: Matcher(ours, 32)
+
+    scheduler = engine.scheduler
+    assert status(mock.Mock(side_effect=OSError)) == status(ending_after()) == 503
+    assert status(ending_after(STARTED)) == 400  # the control

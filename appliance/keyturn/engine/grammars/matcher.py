@@ -8,11 +8,12 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
+from typing import Self
 
 from keyturn.engine.grammars.spec import Setup
 from keyturn.memory_files import memory_file
 
-MASK, REFUSED = b"M", b"R"
+STARTED, MASK, REFUSED = b"S", b"M", b"R"
 TOO_COSTLY = "it takes too much time or memory"
 
 
@@ -53,13 +54,21 @@ class Nursery:
 
 
 class Matcher:
-    def __init__(self, line: socket.socket, mask_bytes: int) -> None:
+    def __init__(self, line: socket.socket | None, mask_bytes: int) -> None:
         self._line, self._mask_bytes = line, mask_bytes
+        self.started = False  # until then, a refusal is no fault of the grammar's
         self.mask: bytes | None = None  # a bit for each token that may come next
         self.refusal: str | None = None
 
+    @classmethod
+    def unstarted(cls) -> Self:
+        """Opens no file, since there may be none to spare."""
+        matcher = cls(None, 0)
+        matcher.refusal = "no matcher could be started"
+        return matcher
+
     def has_answered(self, wait: float = 0) -> bool:
-        if self.mask is None and self.refusal is None:
+        while self._line and self.mask is None and self.refusal is None:
             poller = select.poll()
             poller.register(self._line, select.POLLIN)
             if not poller.poll(wait * 1000):
@@ -67,7 +76,9 @@ class Matcher:
             answer = b""
             with suppress(OSError):
                 answer = self._line.recv(self._mask_bytes + 4096)
-            if answer.startswith(MASK) and len(answer) == 1 + self._mask_bytes:
+            if answer == STARTED and not self.started:
+                self.started = True
+            elif answer.startswith(MASK) and len(answer) == 1 + self._mask_bytes:
                 self.mask = answer[1:]
             else:
                 cause = answer[1:] if answer.startswith(REFUSED) else b""
@@ -75,12 +86,14 @@ class Matcher:
         return True
 
     def advance(self, token: int) -> None:
+        assert self._line
         self.mask = None
         with suppress(OSError):  # its silence will tell
             self._line.send(token.to_bytes(4))
 
     def close(self) -> None:
-        self._line.close()
+        if self._line:
+            self._line.close()
 
 
 def read_all(file: int) -> str:

@@ -21,7 +21,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from keyturn.engine.grammars.matcher import MASK, REFUSED, read_all
+from keyturn.engine.grammars.matcher import MASK, REFUSED, STARTED, read_all
 from keyturn.engine.grammars.spec import Schema, Setup, Spec
 
 # With free white space, a model can go on for ever without saying anything.
@@ -119,15 +119,23 @@ def dying_with(line: socket.socket) -> Iterator[None]:
     fcntl.fcntl(line, fcntl.F_SETFL, flags)
 
 
+def is_new_child() -> bool:
+    """With no process to spare, this order is dropped, and later ones are still taken."""
+    with suppress(OSError):
+        return not os.fork()
+    return False
+
+
 def serve(orders: socket.socket, setup: Setup) -> None:
     tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary(setup)))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while files := socket.recv_fds(orders, 1, 2)[1]:
-        if not os.fork():
+        if is_new_child():
             orders.close()
             line = socket.socket(fileno=files[0])
             try:
                 confine(setup.allowance.mib)
+                line.send(STARTED)
                 answers = masks(tokenizer, setup, read_all(files[1]), line)
                 with dying_with(line):
                     first = next(answers)

@@ -21,6 +21,7 @@ from keyturn.engine.grammars.spec import ARGUMENT, REFUSAL, Setup
 from keyturn.engine.ticket import Ticket
 
 AHEAD = 4  # of a tenant's requests that are not running, how many may have a matcher
+ALL_AHEAD = 64  # the same, of all tenants. The second half is for those that have none.
 WAIT_SECONDS = 5  # for all of one tenant's matchers in one step
 
 
@@ -59,11 +60,7 @@ class Scheduler(scheduler.Scheduler):
                 request.num_output_placeholders or not matcher.has_answered()
             ):
                 request.next_decode_eligible_step = self.current_step + 2  # sits this one out
-        for tenant, queue in list(self._unmatched.items()):
-            for _ in range(min(len(queue), AHEAD - ahead[tenant])):
-                self._match(tenant, queue.popitem(last=False)[1])
-            if not queue:
-                del self._unmatched[tenant]
+        self._match_next(ahead)
         return super().schedule(*args)
 
     def get_grammar_bitmask(self, step: SchedulerOutput) -> GrammarOutput | None:
@@ -96,11 +93,11 @@ class Scheduler(scheduler.Scheduler):
     def update_from_output(self, *args: Any) -> Any:
         matchers = dict(self._matchers)
         clients = super().update_from_output(*args)
-        if refusals := {name: m.refusal for name, (_, m) in matchers.items() if m.refusal}:
+        if refusals := {name: _error(m) for name, (_, m) in matchers.items() if m.refusal}:
             for output in (each for client in clients.values() for each in client.outputs):
                 if output.finished and (refusal := refusals.get(output.request_id)):
                     # This takes the place of the token that was drawn without a mask.
-                    output.error = RequestError(code="validation_error", message=REFUSAL + refusal)
+                    output.error = refusal
         return clients
 
     def shutdown(self) -> None:
@@ -115,17 +112,36 @@ class Scheduler(scheduler.Scheduler):
             self._unmatched.get(tenant, OrderedDict()).pop(request.request_id, None)
         return super()._free_request(request, *args, **kwargs)
 
+    def _match_next(self, ahead: Counter[str]) -> None:
+        """Oldest first: it may hold shared blocks for whose room the later ones wait."""
+        self._unmatched = {tenant: queue for tenant, queue in self._unmatched.items() if queue}
+        total = ahead.total()
+        for tenant, queue in sorted(self._unmatched.items(), key=lambda each: _since(each[1])):
+            for held in range(ahead[tenant], min(AHEAD, ahead[tenant] + len(queue))):
+                if total < (ALL_AHEAD // 2 if held else ALL_AHEAD):
+                    self._match(tenant, queue.popitem(last=False)[1])
+                    total += 1
+
     def _match(self, tenant: str, request: Request) -> None:
         spec = request.sampling_params.extra_args.pop(ARGUMENT)
         try:
             matcher = self._nursery.match(spec, request.sampling_params.all_stop_token_ids)
         except Exception:  # out of files or processes, which must not end the engine
             logging.getLogger("keyturn").exception("cannot start a grammar's matcher")
-            request.structured_output_request.grammar = OSError("no matcher could be started")
-        else:
-            self._matchers[request.request_id] = tenant, matcher
+            matcher = Matcher.unstarted()
+        self._matchers[request.request_id] = tenant, matcher
 
     def _setup(self) -> Setup:
         model = self.vllm_config.model_config
         tokenizer = cached_tokenizer_from_config(model).backend_tokenizer
         return Setup(tokenizer.to_str(), model.get_vocab_size(), MARKERS)
+
+
+def _since(queue: OrderedDict[str, Request]) -> float:
+    return float(next(iter(queue.values())).arrival_time)
+
+
+def _error(matcher: Matcher) -> RequestError:
+    if matcher.started:
+        return RequestError(code="validation_error", message=f"{REFUSAL}{matcher.refusal}")
+    return RequestError(code="no_matcher", message="No matcher could be started.", retryable=True)
