@@ -1,7 +1,6 @@
 """`keyturn audit cache`: through the command, and its judgement on made-up rows and figures."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from keyturn.engine.audit.report import Report
 from keyturn.engine.audit.rows import NO_GUESS, Vocabulary
 from keyturn.errors import InputError
 from keyturn_kernels.layout import Layout
-from tests.support.appliance import HOOKS, KEYTURN
+from tests.support.appliance import HOOKS, KEYTURN, users_environment
 from tests.support.models import DEEPSEEK, placeholder_model, tiny_model
 
 TYPES = ("bfloat16", "fp8")
@@ -27,7 +26,7 @@ LAYOUT = Layout((16, 16), torch.bfloat16)
 def audit(*arguments, status=0, command=KEYTURN, **environment):
     done = subprocess.run(
         [*command, "audit", "cache", *map(str, arguments)],
-        env=os.environ | environment,
+        env=users_environment(**environment),
         capture_output=True,
         text=True,
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.support.appliance import answers, eventually, free_port
+from tests.support.appliance import answers, eventually, free_port, users_environment
 
 ROOT = Path(__file__).parents[2]
 UV = ROOT / ".tools" / "bin" / "uv"
@@ -88,7 +88,7 @@ def test_an_install_outside_the_checkout_does_the_same_job(
         install(f"keyturn[appliance] @ {location}", "openai")
         demo = shutil.copy(ROOT / "examples" / "demo.py", tmp_path)
         shutil.rmtree(repository)
-        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        environment = users_environment(PYTHONDONTWRITEBYTECODE="")
         check_demo(run(venv / "bin" / "python", demo, tiny_llama, cwd=tmp_path, env=environment))
     finally:
         shutil.rmtree(venv, ignore_errors=True)  # gigabytes
@@ -118,7 +118,7 @@ def test_the_dockerfiles_steps_give_a_working_proxy(newest, repository, tmp_path
     sent = re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     run(f"cp -r --parents {' '.join(sent)} {source}", cwd=repository, shell=True)
     (tmp_path / "python").symlink_to(newest)
-    environment = os.environ | {"PATH": f"{tmp_path}:{os.defpath}"}
+    environment = users_environment(PATH=f"{tmp_path}:{os.defpath}")
     steps = (ROOT / "Dockerfile").read_text().replace("/opt/", f"{tmp_path}/")
     for step in re.findall("^RUN (.*)", steps, re.MULTILINE):
         run(step, cwd=source, env=environment, shell=True)

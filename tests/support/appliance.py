@@ -32,6 +32,12 @@ def simulator():
     return Simulator.create()  # its RSA keys take seconds
 
 
+def users_environment(**more):
+    """Without what this process has set for its own vLLM, which the engine must set for itself."""
+    ours = "KEYTURN_ENGINE_DEVICE", "TRITON_INTERPRET"
+    return {name: value for name, value in os.environ.items() if name not in ours} | more
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -80,7 +86,7 @@ class Home:
         self.processes = []
 
     def environment(self, **more):
-        return os.environ | {"KEYTURN_HOME": str(self.path), **more}
+        return users_environment(KEYTURN_HOME=str(self.path), **more)
 
     def run(self, *arguments, status=0, **environment):
         done = subprocess.run(
