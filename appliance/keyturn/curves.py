@@ -5,6 +5,7 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from keyturn.columns import aligned
 from keyturn.plots import drawing
 from keyturn_policies.probe.statistics import CONFIDENCE, Curve
 
@@ -17,16 +18,13 @@ LINEAR_BELOW = 0.05  # so that q and 1 can both be read
 
 def table(curves: Mapping[str, Curve]) -> str:
     """Each policy's row is at the number of probes where most is proven."""
-    row = f"{{:<{max(map(len, curves))}}}  {{:>9}}  {{:>14}}  {{:>9}}  {{:>7}}  {{:>13}}".format
-    lines = [
-        row("", "advantage", f"{CONFIDENCE:.0%} bounds", "at probes", "games", "probes needed")
-    ]
+    rows = [("", "advantage", f"{CONFIDENCE:.0%} bounds", "at probes", "games", "probes needed")]
     for name, curve in curves.items():
         point, needed = curve.strongest, curve.probes_needed
         figures = f"{point.advantage:.3f}", f"{point.lower:.3f} to {point.upper:.3f}"
         counts = f"{point.probes:,}", f"{point.games:,}", f"{needed:,}" if needed else "-"
-        lines.append(row(name, *figures, *counts))
-    return "\n".join(lines)
+        rows.append((name, *figures, *counts))
+    return aligned(rows)
 
 
 def effort(curve: Curve) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keyturn.cli.common import Json, Policy, Ttl, Url, progress, seconds, show
+from keyturn.columns import aligned
 
 if TYPE_CHECKING:
     from keyturn.client.operator import Console
@@ -42,8 +43,7 @@ def tenants(url: Url, policy: Policy, as_json: Json = False) -> None:
     for each in listed:
         note = "" if each.plan_defined else " (undefined, so default applies)"
         rows.append((each.name, each.status, (each.id or "none")[:16], each.plan + note))
-    width = max(len(row[0]) for row in rows)
-    text = "\n".join(f"{a:<{width}}  {b:<9}  {c:<16}  {d}" for a, b, c, d in rows)
+    text = aligned(rows, left=range(4))
     show({"tenants": [each.model_dump() for each in listed]}, as_json, text)
 
 

@@ -4,19 +4,17 @@ import csv
 import io
 from collections.abc import Mapping, Sequence
 
+from keyturn.columns import aligned
+
 Rows = Sequence[Mapping[str, str | int]]
 
 FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # some locales take the wide forms too
 
 
 def as_table(columns: Sequence[str], rows: Rows) -> str:
-    laid_out = []
-    for name in columns:
-        numeric = any(isinstance(row[name], int) for row in rows)
-        cells = [name.upper(), *(f"{row[name]:,}" if numeric else row[name] or "-" for row in rows)]
-        width = max(len(str(cell)) for cell in cells)
-        laid_out.append([f"{cell:{'>' if numeric else '<'}{width}}" for cell in cells])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*laid_out, strict=True))
+    cells = [[_shown(row[name]) for name in columns] for row in rows]
+    words = {at for at, name in enumerate(columns) if all(type(row[name]) is str for row in rows)}
+    return aligned([[*map(str.upper, columns)], *cells], words)
 
 
 def as_csv(columns: Sequence[str], rows: Rows) -> str:
@@ -26,6 +24,10 @@ def as_csv(columns: Sequence[str], rows: Rows) -> str:
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerows([_inert(row[name]) for name in columns] for row in rows)
     return output.getvalue()
+
+
+def _shown(cell: str | int) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else cell or "-"
 
 
 def _inert(cell: str | int) -> str | int:

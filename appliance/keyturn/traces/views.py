@@ -1,11 +1,12 @@
 """A bill as a table and as a plot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
+from keyturn.columns import aligned
 from keyturn.plots import drawing
 from keyturn_policies.bill.report import GROUPS, Entry
 
@@ -31,7 +32,7 @@ def table(bill: Bill) -> str:
         memory.append([name, *(decimal(each["bytes"]) for each in entry["memory"].values())])
         if "q" in entry:
             sponsors.append(f"Sponsors at q = {entry['q']}: {entry['sponsors']:,}.")
-    return "\n\n".join([_aligned(rates), _aligned(memory), " ".join(dict.fromkeys(sponsors))])
+    return "\n\n".join([aligned(rates), aligned(memory), " ".join(dict.fromkeys(sponsors))])
 
 
 def plot(bill: Bill, path: Path) -> None:
@@ -53,11 +54,3 @@ def _draw(axes: Axes, bill: Bill, field: str, scale: float) -> None:
         values = [scale * tenth[field] for tenth in entry["by_tenth"]]
         axes.plot(TENTHS, values, STROKES[name.split()[0]], label=name, ms=4, clip_on=False)
     axes.set(xlabel="Tenth of the tenants, smallest first", xticks=TENTHS)
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)])
-        for name, *cells in rows
-    )

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from keyturn.client.isolation.verdict import Verdict
+from keyturn.columns import aligned
 
 MOST_REASONS = 12
 MARKS = {"pass": "ok", "fail": "FAIL", "inconclusive": "--"}
-ROW = "{:<4}  {:<23}  {:>7}  {:>13}  {:>12}  {:>10}  {:>12}"
 HEADINGS = "", "check", "answers", "others' words", "others' hits", "widest gap", "of tolerance"
 ENDINGS = {
     "pass": "Passed: no answer showed a trace of another tenant or user.",
@@ -38,13 +38,14 @@ def document(verdict: Verdict) -> dict[str, Any]:
 
 def text(verdict: Verdict) -> str:
     checks, reasons = verdict.checks.values(), verdict.reasons
-    lines = [ROW.format(*HEADINGS)]
+    rows: list[tuple[object, ...]] = [HEADINGS]
     for name, check in verdict.checks.items():
         counts = check.answers, check.foreign_words, check.foreign_hits
         gaps = ("", "") if check.gap is None else (f"{check.gap:.4f}", f"{check.share:.0%}")
-        lines.append(ROW.format(MARKS[verdict.result_of(check)], name, *counts, *gaps).rstrip())
+        rows.append((MARKS[verdict.result_of(check)], name, *counts, *gaps))
     margin = min(scale.separation / scale.tolerance for scale in verdict.scales.values())
-    lines += [
+    lines = [
+        aligned(rows, left=(0, 1)),
         "",
         "A gap is how far log-probabilities are from the solo run's. Each caller's gap to the",
         f"nearest other is at least {margin:.0%} of its tolerance.",

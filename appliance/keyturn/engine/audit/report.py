@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from math import exp, lgamma, log, log1p
 from typing import Any
 
+from keyturn.columns import aligned
+
 MODES = ("off", "rotated", "sealed")
 CONTROL_FLOOR = 0.95
 FALSE_ALARM = 1e-6  # how often a perfectly sealed cache may fail a whole audit
@@ -68,15 +70,13 @@ class Report:
 
     def table(self) -> str:
         rows = [
-            (f"{mode:<9}{dtype:<9}", shares)
+            [mode, dtype, *(f"{share:.1%}" for share in shares.values())]
             for mode in MODES
             for dtype, shares in self.recovered[mode].items()
         ]
-        names = (name.replace("_", " ") for name in rows[0][1])
-        lines = [f"{'mode':<9}{'cache':<9}" + "".join(f"{name:>16}" for name in names)]
-        for label, shares in rows:
-            lines.append(label + "".join(f"{share:>16.1%}" for share in shares.values()))
-        return "\n".join(lines) + (
+        mode, dtype, *_ = rows[0]
+        names = (name.replace("_", " ") for name in self.recovered[mode][dtype])
+        return aligned([["mode", "cache", *names], *rows], left=(0, 1)) + (
             f"\n\nShares of {self.tokens:,} tokens, each one of {self.candidates:,}. "
             f"Chance explains up to {self.chance_limit:.1%}."
         )
