@@ -23,6 +23,8 @@ _PROSE = re.compile(
     r"'{3}(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*",
     re.DOTALL,
 )
+# Editors show these as a line's end, or reorder the text after them. TOML reads on regardless.
+_MISLEADING = re.compile(r"[\x85\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
@@ -68,6 +70,7 @@ def read_toml[Model: BaseModel](path: Path, model: type[Model]) -> Model:
 
 
 def parse_toml[Model: BaseModel](text: str, model: type[Model], path: Path) -> Model:
+    _check_comments(text, path)
     # tomllib's time and memory grow with the square of a dotted key's length.
     lines = _PROSE.sub("", text).split("\n")
     if sum(line.count(".") ** 2 for line in lines) > MAX_SQUARED_DOTS:
@@ -80,6 +83,17 @@ def parse_toml[Model: BaseModel](text: str, model: type[Model], path: Path) -> M
         raise InputError(f"{path}: {explain(error)}") from None
     except ValueError as error:  # TOMLDecodeError, or a number of thousands of digits
         raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _check_comments(text: str, path: Path) -> None:
+    """Or a line that seems to be in force could be part of a comment."""
+    for prose in _PROSE.finditer(text):
+        if prose[0].startswith("#") and (found := _MISLEADING.search(prose[0])):
+            line = text.count("\n", 0, prose.start()) + 1
+            raise InputError(
+                f"{path}, line {line}: a comment holds the invisible U+{ord(found[0]):04X}, "
+                "which can hide a setting in it; delete that, or end the line properly"
+            )
 
 
 def read_json[Model: BaseModel](path: Path, model: type[Model]) -> Model:

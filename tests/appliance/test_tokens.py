@@ -71,7 +71,7 @@ def test_made_up_and_mistyped_tokens_get_the_same_plain_refusal(appliance, token
     for bad in others[0], token[:-1] + min(endings):
         replies.append(appliance.http.get("/v1/models", headers={"authorization": f"Bearer {bad}"}))
     assert {(reply.status_code, reply.text) for reply in replies} == {(401, replies[0].text)}
-    assert replies[0].json()["error"]["message"] == "The token is not valid."
+    assert replies[0].json()["error"]["message"].startswith("The token is not valid.")
     assert not any(appliance.files_holding(text.encode()) for text in (others[0], token[:-1]))
 
 

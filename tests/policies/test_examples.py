@@ -58,3 +58,32 @@ def test_the_floors_refuse_real_firmware_from_before_the_bulletins(vectors):
     for name, accepted in [("turin-v5", True), ("genoa-v3", False), ("milan-v2", False)]:
         claims = snp.parse_unverified((vectors / "snp" / name / "report.bin").read_bytes(), "milan")
         assert floors[claims.product].check(claims).passed is accepted
+
+
+def mistyped(lines):
+    """Each name with a letter lost or in capitals, each heading lost, and each key misplaced."""
+    headings = [at for at, line in enumerate(lines) if line.startswith("[")]
+    for at, line in enumerate(lines):
+        for name in re.finditer(r"\w+(?= = )|(?<=[\[.])[a-z]\w+(?=[\].])", line):
+            for typo in name[0][:-1], name[0].title():
+                changed = line[: name.start()] + typo + line[name.end() :]
+                yield [*lines[:at], changed, *lines[at + 1 :]]
+        others = lines[:at] + lines[at + 1 :]
+        if at in headings:
+            yield others
+        elif re.fullmatch(r"\w+ = .*[^\[]", line):
+            for place in [0, *(heading + (heading < at) for heading in headings)]:
+                yield [*others[:place], line, *others[place:]]
+
+
+@each_platform
+def test_a_mistyped_name_or_a_misplaced_line_never_changes_a_policy(platform):
+    text = re.sub(r"(?m)^# (\w+ = )", r"\1", text_of(platform))
+    lines = [line for line in text.splitlines() if line and not line.startswith("#")]
+    intended, refused = load(text), 0
+    for variant in mistyped(lines):
+        try:
+            assert load("\n".join(variant)) == intended, set(variant) ^ set(lines)
+        except ValueError:
+            refused += 1
+    assert refused > len(lines)

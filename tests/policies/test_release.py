@@ -61,3 +61,11 @@ def test_a_policy_as_people_save_it(load):
     assert load(shouted.replace('["b', '[" b').replace("\n", "\r\n\r\n"), "utf-8-sig") == clean
     with pytest.raises(InputError, match="save it as UTF-8"):
         load(policy_text(), "utf-16")
+
+
+@pytest.mark.parametrize("hidden", "\x85\u2028\u2029\u202e\u2067\r\v\f")
+def test_no_line_that_seems_to_be_in_force_is_part_of_a_comment(load, hidden):
+    pin = f'settings = ["sha256:{"0" * 64}"]\n'
+    assert load(f"# Ours \u2014 fixed.\n{pin}{policy_text()}").settings  # the control
+    with pytest.raises(InputError, match="line 2"):
+        load(f"\n# Ours \u2014 fixed.{hidden}{pin}{policy_text()}")

@@ -10,6 +10,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from keyturn.client.keyfile import ERASED, KeyFile
+from keyturn.client.pasted import unwrapped
 from keyturn.errors import InputError, KeyturnError
 from keyturn.protocol.names import Name
 from keyturn.protocol.record import Record
@@ -20,8 +21,6 @@ from keyturn_attestation.claims import Document
 PREFIX = "keyturn.release."  # base64 has no dots, so lines that ran together still come apart
 VERSION = "v1."
 CHECKSUM_BYTES = 8
-# What mail, shells, YAML, JSON and editors put into and around a long line.
-_PACKAGING = re.compile(r"""\\[nr]|[\s\\"'`,\ufeff\u200b\u2018\u2019\u201c\u201d]""")
 
 
 class Credential(Document):
@@ -84,7 +83,7 @@ class Credential(Document):
 @lru_cache(maxsize=256)
 def parse(text: str, origin: str) -> dict[str, Credential]:
     """The credentials in a text, by tenant. Errors name `origin`, and never quote the text."""
-    before, *lines = _PACKAGING.sub("", text).split(PREFIX)
+    before, *lines = unwrapped(text).split(PREFIX)
     if before or not lines:
         raise InputError(
             f"{origin} should hold what `keyturn tenant export NAME --release-only` prints, "

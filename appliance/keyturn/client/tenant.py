@@ -9,6 +9,7 @@ from keyturn.client import tokens
 from keyturn.client.keyfile import KeyFile, KeyStore
 from keyturn.client.levels import Choice, Terms
 from keyturn.client.line import Line
+from keyturn.client.pasted import signed_in
 from keyturn.client.verification import PolicySource, find_policy, reread
 from keyturn.client.visitor import Visitor, released
 from keyturn.errors import InputError, KeyturnError
@@ -34,7 +35,7 @@ class Tenant(Visitor):
         """Safe to run again: the key file is made once, before the appliance hears of it."""
         assert self.url and self.policy
         reread(self.policy)()
-        invite = "".join(invite.split())  # mail wraps long lines
+        invite = signed_in(invite)
         try:
             claims = Invite.unverified(invite)
         except BadSignature:

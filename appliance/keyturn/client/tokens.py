@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from keyturn.client.keyfile import KeyFile, KeyStore
+from keyturn.client.pasted import signed_in, unwrapped
 from keyturn.errors import InputError, KeyturnError
 from keyturn.protocol.record import CLOCK_SKEW_SECONDS, MAX_REVOCATIONS, Revocations
 from keyturn.protocol.signing import BadSignature, public_key
@@ -20,7 +21,7 @@ def issue(key_file: KeyFile, user: str | None, lifetime: float) -> Token:
 
 
 def revoke_token(store: KeyStore, token_or_id: str) -> None:
-    text = "".join(token_or_id.split())
+    text = signed_in(token_or_id) or unwrapped(token_or_id)
 
     def one_token(key_file: KeyFile) -> Revocations:
         if re.fullmatch(TOKEN_ID, text.lower()):

@@ -10,6 +10,7 @@ import httpx2
 from keyturn.client.credential_store import find_credentials
 from keyturn.client.http import appliance_url, key_changed
 from keyturn.client.keeper import Keeper
+from keyturn.client.pasted import unwrapped
 from keyturn.client.pin import Pin
 from keyturn.client.recovery import Recovery
 from keyturn.client.verification import PolicySource, find_policy, read_once
@@ -81,6 +82,7 @@ class Transport(httpx2.BaseTransport):
         self.pin, self._recovery = Pin(url, policy, None, httpx2.Client), recovery
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        _trim_token(request)
         if not self._recovery:
             return self._send(request)
         sent, response = self._recovery.now(), self._send(request)
@@ -118,6 +120,7 @@ class AsyncTransport(httpx2.AsyncBaseTransport):
         self.pin, self._recovery = Pin(url, policy, keeper, httpx2.AsyncClient), recovery
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        _trim_token(request)
         if not self._recovery:
             return await self._send(request)
         sent, response = self._recovery.now(), await self._send(request)
@@ -144,6 +147,13 @@ class AsyncTransport(httpx2.AsyncBaseTransport):
             self._recovery.close()
         if self.pin.last:
             await self.pin.last.client.aclose()
+
+
+def _trim_token(request: httpx2.Request) -> None:
+    """One read from a file ends in a newline, which httpx2 refuses in an error that quotes it."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme:
+        request.headers["authorization"] = f"{scheme} {unwrapped(token)}".strip()
 
 
 async def _in_thread[Argument, Result](

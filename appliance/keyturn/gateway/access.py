@@ -15,6 +15,11 @@ from keyturn_policies.plans import Plan
 
 RECENT = 1024  # tokens and accounts that are remembered, at about 3 kB for each
 _NO_REVOCATIONS = Revocations()
+# One text for all causes, so that it does not tell who is a tenant here.
+INVALID = (
+    "The token is not valid. Send all that `keyturn tenant token` printed, with no quotes, "
+    "to an appliance at which its tenant is onboarded."
+)
 
 # Applications send the same token again and again. Expiry and revocation are never cached.
 _verified = lru_cache(RECENT)(Token.verify)
@@ -38,7 +43,7 @@ def _check_revocations(revocations: Revocations, token: Token) -> None:
 def _account(state: State, revision: int, tenant: str) -> Account:
     if account := state.account(tenant):
         return account
-    raise _refusal("The token is not valid.")
+    raise _refusal(INVALID)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +74,7 @@ class Access:
             account = _account(self._state, self._state.revision, _unverified_issuer(text.strip()))
             return _verified(text.strip(), account.identity)
         except BadSignature:
-            raise _refusal("The token is not valid.") from None
+            raise _refusal(INVALID) from None
 
     def authorize(self, token: Token) -> dict[str, str]:
         """The headers that name the token's tenant and user to the engine."""
