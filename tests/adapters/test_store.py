@@ -1,6 +1,7 @@
 """Adapters on a disk that the host controls."""
 
 import errno
+import io
 import os
 import shutil
 import time
@@ -10,6 +11,7 @@ import pytest
 
 from keyturn.client.keyfile import KeyFile
 from keyturn.engine.adapters import envelope, shelf
+from keyturn.engine.adapters.envelope import CHUNK_BYTES, Address, Damaged, Label, Reader, Writer
 from keyturn.errors import ApiError
 from keyturn.protocol.holdings import file_name
 from tests.support.adapters import tensors, upload
@@ -137,6 +139,23 @@ def test_not_even_the_storage_key_can_put_other_weights_under_the_record(owner, 
     shutil.copy(*(next(p for p in owner.files if stored in p.name) for stored in (forged, own)))
     owner.hold(owner.holdings.adding(owner.name_id(NAME), own if named == "own" else forged))
     assert owner.outcome(NAME) == ("adapter_unusable" if named == "own" else "ok")
+
+
+def test_a_forged_file_cannot_end_early_to_escape_its_digest():
+    def read(size, *more):
+        file, address = io.BytesIO(), Address(bytes(32), "tenant", "name", 1)
+        label = Label(name=NAME, model="", created=0, rank=1, weights=1, size=size)
+        writer = Writer(file, address, label)
+        writer.write(bytes(CHUNK_BYTES))
+        digest = writer.finish()
+        for chunk in more:
+            writer._seal(chunk)
+        file.seek(0)
+        return b"".join(iter(Reader(file, address, "other" if more else digest).chunk, b""))
+
+    assert len(read(CHUNK_BYTES)) == CHUNK_BYTES  # the control
+    with pytest.raises(Damaged):
+        read(CHUNK_BYTES + 1, b"")
 
 
 def test_a_restored_disk_brings_back_neither_old_weights_nor_a_removed_adapter(boot, owner):

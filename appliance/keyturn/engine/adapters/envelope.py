@@ -94,7 +94,8 @@ class Reader:
             return b""
         plain = self._open(CHUNK_BYTES)[: self._left]
         self._left -= len(plain)
-        if self._left <= 0 and self._hash.hexdigest() != self._digest:
+        # An empty chunk would pass for the end, with the digest unchecked.
+        if not plain or (self._left <= 0 and self._hash.hexdigest() != self._digest):
             raise Damaged
         return plain
 
