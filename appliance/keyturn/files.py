@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -82,7 +83,17 @@ def parse_toml[Model: BaseModel](text: str, model: type[Model], path: Path) -> M
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from None
     except ValueError as error:  # TOMLDecodeError, or a number of thousands of digits
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        raise InputError(f"{path} is not valid TOML: {error}{_culprit(error)}") from None
+
+
+def _culprit(error: ValueError) -> str:
+    """Word processors and web pages put in quotes and spaces that only look right."""
+    found = (
+        error.doc[error.pos : error.pos + 1] if isinstance(error, tomllib.TOMLDecodeError) else ""
+    )
+    if found.isascii():
+        return ""
+    return f"; it has a {unicodedata.name(found, 'special character').lower()} there, so retype it"
 
 
 def _check_comments(text: str, path: Path) -> None:

@@ -293,6 +293,8 @@ def test_mooncake_conversations_go_whole_to_tenants_by_share(run):
     line = {"timestamp": 1500, "input_length": 1200}
     write_lines("chat", *(line | {"hash_ids": [0, 1 + n % 200, 900 + n]} for n in range(400)))
     Path("shares").write_text("model,client,share\nm,big,0.9\nm,small,0.1\nother,third,1\n")
+    Path("saved").write_text("Model;Client;Share\r\n m ;big;0.9\r\n \r\nm;small;0.1", "utf-16")
+    assert mooncake.read_shares(Path("saved"), "m") == {"big": 0.9, "small": 0.1}
     command = ("convert", "mooncake", "chat", "--shares", "shares")
     assert "its models: m, other" in run(*command, status=2)
     TRACE.write_text(run(*command, "--model", "m"))

@@ -32,6 +32,8 @@ def test_a_missing_empty_or_mistyped_pin_is_an_error(load, pin, line):
         ("{}settings = []", "simulated.settings: unknown key"),
         ("settings = []\n{}", "settings: List should have at least 1"),
         ("version = 2\n{}", "version"),
+        ("version =\u00a01\n{}", "no-break space"),
+        ("settings = [\u201cx\u201d]\n{}", "left double quotation mark"),
         ("images = [\n{}", "not valid TOML"),
         ("a = " + "[" * 5000 + "\n{}", "nested"),
         ("a." * 5000 + "a = 1\n{}", "nested"),

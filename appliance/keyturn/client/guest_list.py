@@ -1,15 +1,11 @@
 """Whom to invite: names, each with a plan or none, as a spreadsheet saves them."""
 
-import codecs
-import csv
-import io
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from keyturn.client.operator import checked
 from keyturn.errors import InputError
-from keyturn.files import read_bytes
+from keyturn.sheets import read_rows
 
 Guest = tuple[str, str]  # a name and a plan
 
@@ -17,7 +13,7 @@ _NAME_HEADINGS = {"name", "names", "tenant", "tenants", "tenant name", "tenant_n
 
 
 def read_guests(path: Path, default_plan: str) -> list[Guest]:
-    rows = _rows(path)
+    rows = read_rows(path)
     headings = [cell.lower() for cell in rows[0][1]] if rows else []
     columns = [0, 1]
     if named := [column for column, cell in enumerate(headings) if cell in _NAME_HEADINGS]:
@@ -50,23 +46,3 @@ def refuse_repeats(guests: Iterable[Guest]) -> None:
         if name.lower() in seen:
             raise InputError(f"{name} is named twice; letter case makes no difference")
         seen.add(name.lower())
-
-
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    """Those that are not blank, each with its line's number."""
-    data = read_bytes(path)
-    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is a workbook; save it as CSV")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Names are ASCII, so another encoding can only show in columns that are not read.
-    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
-    text = re.sub(r"\Asep=[,;\t|]", "", text)  # Excel's hint
-    found = re.search(r"[,;\t|]", re.sub('"[^"]*"', "", text))
-    reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=found[0] if found else ",", skipinitialspace=True
-    )
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}") from None
-    return [(line, cells) for line, cells in rows if any(cells)]

@@ -1,6 +1,5 @@
 """Mooncake's prompts (kvcache-ai/Mooncake), dealt to ServeGen's clients (alibaba/ServeGen)."""
 
-import csv
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -9,7 +8,7 @@ from random import Random
 from pydantic import BaseModel, Field, ValidationError
 
 from keyturn.errors import InputError, explain
-from keyturn.files import read_text
+from keyturn.sheets import read_rows
 from keyturn.traces.jsonl import Count, Time
 from keyturn.traces.lines import records
 from keyturn_policies.bill.trace import Request
@@ -32,13 +31,13 @@ class _Client(BaseModel):
 
 def read_shares(path: Path, model: str) -> dict[str, float]:
     """Each client's share of that model's requests."""
-    rows = csv.DictReader(read_text(path).splitlines())
-    try:
-        clients = [_Client.model_validate(row) for row in rows]
-    except ValidationError as error:
-        raise InputError(f"{path}, line {rows.line_num}: {explain(error)}") from None
-    except csv.Error as error:
-        raise InputError(f"{path}, line {rows.line_num}: {error}") from None
+    rows, clients = read_rows(path), []
+    for line, cells in rows[1:]:
+        headings = map(str.lower, rows[0][1])
+        try:
+            clients.append(_Client.model_validate(dict(zip(headings, cells, strict=False))))
+        except ValidationError as error:
+            raise InputError(f"{path}, line {line}: {explain(error)}") from None
     shares = {each.client: each.share for each in clients if each.model == model and each.share}
     if not shares:
         models = ", ".join(sorted({each.model for each in clients if each.share})) or "none"
