@@ -48,6 +48,10 @@ class Exchange:
     def __repr__(self):
         return f"<{self.user.name}: {self.status}, {self.outcome}, {self.text!r}, {self.error}>"
 
+    @property
+    def failed(self):
+        return self.outcome not in (OK, LEFT)
+
     def run(self, midway=None):
         """`midway` is called when a stream's first letter has arrived."""
         route = "/v1/chat/completions" if self.chat else "/v1/completions"

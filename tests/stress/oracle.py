@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.stress.exchanges import LEFT, OK
+from tests.stress.exchanges import OK
 
 SECRET = "secret-"  # in each user's own prompts
 UNRECORDED_TOKENS = 31  # what docs/plans.md lets a killed gateway lose of a stream
@@ -53,6 +53,10 @@ class Oracle:
         self.bans = []  # from an order's acknowledgement: nothing may be served
         self.wipes = []  # from asking to acknowledgement: nothing earlier may hit afterwards
 
+    def excuse(self, users, *outcomes):
+        self.excuses.append(excuse := Spell(users, outcomes))
+        return excuse
+
     def findings(self, charged):
         """Each kind of fault, with its cases. `charged` has each user's row of usage."""
         found = defaultdict(list)
@@ -74,7 +78,7 @@ class Oracle:
 
     def _failures(self):
         for each in self.exchanges:
-            if each.outcome in (OK, LEFT):
+            if not each.failed:
                 continue
             if each.error and not in_contract(each.status, each.error):
                 yield "error outside the contract", each
@@ -105,8 +109,7 @@ class Oracle:
             elif each.text:
                 recorded = max(1, len(each.text) - UNRECORDED_TOKENS)
                 least[name] += Counter(prompt_tokens=prompt, completion_tokens=recorded)
-            if each.status in (None, 200, 503) or any(e.touches(each) for e in self.excuses):
-                most[name] += full
+            most[name] += full
         for name in most:
             row = charged.get(name, Counter())
             bill = Counter({count: row[count] for count in ("prompt_tokens", "completion_tokens")})

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import resource
 import threading
 import time
 from collections import Counter
@@ -24,6 +25,7 @@ TENANTS = 4
 PATIENCE_SECONDS = 300  # for a real engine's restart on a busy machine
 RECENT_PROMPTS = 8  # among which a user chooses, so that some hit
 SUSPENDED, REVOKED, WITHDRAWN = "tenant_suspended", "invalid_api_key", "key_not_released"
+DOWN, NO_STATE = "engine_unavailable", "state_unavailable"
 
 
 class Stage:
@@ -40,7 +42,7 @@ class Stage:
         self._proxied.timeout = appliance.http.timeout = PATIENCE_SECONDS
 
     def start(self):
-        self.tenants = [Customer(self.appliance, self._monkeypatch) for _ in range(TENANTS)]
+        self.tenants = [self.new_tenant() for _ in range(TENANTS)]
         self.start_proxy()
         for customer, proxied in itertools.product(self.tenants, (False, True)):
             self.users.append(self.new_user(customer, proxied))
@@ -50,11 +52,12 @@ class Stage:
         self.resume()
         return self
 
-    def resume(self):
+    def resume(self, wait=True):
         self._stopping.clear()
         for users, pause in ((self.users, 0.05), (self.outcasts, 0.5)):
             self._loops += [self._threads.submit(self._keep_asking, user, pause) for user in users]
-        self.wait_for_service()
+        if wait:
+            self.wait_for_service()
 
     def pause(self):
         self._stopping.set()
@@ -74,6 +77,9 @@ class Stage:
         )
         eventually(lambda: answers(f"http://127.0.0.1:{self.proxy_port}"), PATIENCE_SECONDS)
 
+    def new_tenant(self):
+        return Customer(self.appliance, self._monkeypatch)
+
     def new_user(self, customer, proxied=False):
         client = self._proxied if proxied else self.appliance.http
         return User(customer, f"user-{random.randbytes(4).hex()}", client)
@@ -87,6 +93,11 @@ class Stage:
             return max(self.process(parent).children(), key=lambda child: child.memory_info().rss)
         others = {"proxy": self.proxy.pid, "supervisor": self.appliance.process.pid}
         return psutil.Process(others.get(part) or self.appliance.pids(part)[-1])
+
+    def cap_memory(self, part, spare):
+        process = self.process(part)
+        process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + spare,) * 2)
+        return process
 
     # The load
 
@@ -114,12 +125,12 @@ class Stage:
         eventually(lambda: all(self._served.get(u, 0) > now for u in users), PATIENCE_SECONDS)
 
     @contextmanager
-    def fault(self, name, *outcomes, users=None):
+    def fault(self, name, *outcomes, users=None, awaiting=None):
         """Requests may end with these outcomes, from now until service has returned by itself."""
-        self.oracle.excuses.append(excuse := Spell(users or self.users + self.outcasts, outcomes))
+        excuse = self.oracle.excuse(users or self.users + self.outcasts, *outcomes)
         yield
         over = time.monotonic()
-        self.wait_for_service(users)
+        self.wait_for_service(awaiting or users)
         excuse.end()
         self.recoveries[name] = round(excuse.ended - over, 1)
 
@@ -160,14 +171,14 @@ class Stage:
         wipe.end()
 
     def _cast_out(self):
-        suspended, erased, removed = (Customer(self.appliance, self._monkeypatch) for _ in range(3))
+        suspended, erased, removed = (self.new_tenant() for _ in range(3))
         self.outcasts = [self.new_user(c) for c in (suspended, erased, removed, self.tenants[0])]
         self.suspend(suspended), self.erase(erased), self.revoke(self.outcasts[-1])
         with self.console() as console:
             console.remove([removed.name])
         self.ban(self.outcasts)
         for user, code in zip(self.outcasts, (SUSPENDED, WITHDRAWN, REVOKED, REVOKED), strict=True):
-            self.oracle.excuses.append(Spell([user], (code,)))
+            self.oracle.excuse([user], code)
 
     # The verdict
 

@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from gunicorn.workers.ggevent import GeventWorker
 
 from keyturn import logs
 from keyturn.errors import ApiError, KeyturnError
+from keyturn.gateway.lobby import Arrival, Lobby
 from keyturn.gateway.tls import TlsIdentity
 from keyturn.runtime import Runtime
 
@@ -70,25 +72,32 @@ class Worker(GeventWorker):
     def init_process(self) -> None:
         # The handler that it inherits would swallow a stop, until gevent has been set up.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._lobby = Lobby()
         super().init_process()
 
     def run(self) -> None:
         self._idle: dict[Any, Any] = {}
+        context = self.cfg.ssl_context(self.cfg, None)
+        context.sslsocket_class = self._lobby.watching(context.sslsocket_class)
         socket.setdefaulttimeout(STALL_SECONDS)
         super().run()
 
     def handle(self, listener: Any, client: socket.socket, addr: Any) -> None:
         AsyncWorker.handle(self, listener, client, addr)  # the parent would clear the timeout
 
+    def handle_request(self, listener_name: Any, req: Any, client: Any, addr: Any) -> None:
+        super().handle_request(listener_name, req, client, addr)
+        client.arrival = Arrival()
+
     def handle_error(self, req: Any, client: socket.socket, addr: Any, exc: Exception) -> None:
         """For what is not even HTTP. gunicorn would answer in HTML, and log the request's text."""
-        refusal = ApiError(
-            400, "invalid_request", "The request is malformed, or a header too long."
-        )
+        message = "The request is malformed, or a header too long."
+        refusal = exc if isinstance(exc, ApiError) else ApiError(400, "invalid_request", message)
+        status = f"{refusal.status} {HTTPStatus(refusal.status).phrase}"
         body = json.dumps(refusal.body())
         head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
         with suppress(OSError):
-            client.sendall(f"HTTP/1.1 400 Bad Request\r\n{head}\r\n\r\n{body}".encode())
+            client.sendall(f"HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}".encode())
 
     @contextmanager
     def timeout_ctx(self) -> Iterator[None]:
@@ -100,6 +109,7 @@ class Worker(GeventWorker):
 
     def notify(self) -> None:
         super().notify()
+        self._lobby.thin_out()
         while not self.alive and self._idle:
             connection, timeout = next(iter(self._idle.items()))
             connection.kill(timeout)
