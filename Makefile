@@ -8,6 +8,7 @@ INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 GPU_TESTS := graphs cache parking sharing scheduler serving sharing_served adapters_served api isolation
 PROFILE ?= simulated
+SOAK_MINUTES ?= 20
 FUZZ_SECONDS ?= 600
 FUZZ_JOBS ?= $(shell nproc)
 # The kernels need no install: any Python with torch and triton will do.
@@ -16,7 +17,7 @@ BENCHMARKS := gateway spine attest cache density probe bill fairness
 COMPILE := $(UV) pip compile --quiet --upgrade --generate-hashes --no-header --no-annotate \
 	--python-version $(PYTHON_VERSION) --python-platform x86_64-manylinux_2_36
 
-.PHONY: install demo test test-long test-gpu test-gpu-engine lint quick bench $(BENCHMARKS:%=bench-%) \
+.PHONY: install demo test test-long stress soak test-gpu test-gpu-engine lint quick bench $(BENCHMARKS:%=bench-%) \
 	bench-kernels fuzz lock image image-test image-lock release clean
 
 install: $(INSTALLED)
@@ -25,13 +26,19 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(PYTEST) -m "not long and not image"
+	$(PYTEST) -m "not long and not image and not stress and not soak"
 
 test-long: $(INSTALLED)
 	$(PYTEST) -m long
 
+stress: $(INSTALLED)
+	$(PYTEST) --dist load -m stress -rsP tests/stress
+
+soak: $(INSTALLED)
+	SOAK_MINUTES=$(SOAK_MINUTES) $(PYTEST) --dist load -m soak -rP tests/stress
+
 quick: lint
-	$(PYTEST) -m "not engine and not install and not slow and not long and not image"
+	$(PYTEST) -m "not engine and not install and not slow and not long and not image and not stress and not soak"
 
 test-gpu:
 	$(KERNELS) -c "import torch; assert torch.cuda.is_available(), 'this needs an NVIDIA GPU'"

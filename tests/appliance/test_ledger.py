@@ -1,5 +1,6 @@
 """Keeping usage, and reading it for a period."""
 
+import os
 import sqlite3
 from collections import Counter
 from contextlib import nullcontext
@@ -21,6 +22,7 @@ from keyturn.gateway.state import State
 from keyturn.gateway.usage import merge
 from keyturn.protocol.tokens import open_name, seal_name, user_id
 from keyturn.protocol.usage import HOUR, UsageQuery
+from keyturn_policies.plans import Plan
 
 NOW = datetime(2027, 1, 5, 4, 30, tzinfo=UTC)
 
@@ -106,6 +108,29 @@ def test_a_full_disk_loses_nothing_and_then_fails_closed(books, monkeypatch):
     books.ledger._db.execute("PRAGMA max_page_count = 100000")
     gevent.sleep(0.05)
     assert not books.ledger.unwritten and sum(books.tokens().values()) == served
+
+
+def test_a_damaged_table_fails_closed_at_once_and_until_it_is_mended(books, monkeypatch):
+    monkeypatch.setattr(ledger_module, "RETRY_SECONDS", 0.01)
+    db, path = books.state.db, books.state.path
+
+    def overwrite_usage(page):
+        (root,) = db.execute("SELECT rootpage FROM sqlite_schema WHERE name = 'usage'").fetchone()
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        with path.open("r+b") as file:
+            before = os.pread(file.fileno(), 4096, (root - 1) * 4096)
+            os.pwrite(file.fileno(), page, (root - 1) * 4096)
+        books.state.define({"gold": Plan()})  # so that the ledger reads the file anew
+        return before
+
+    sound = overwrite_usage(bytes(4096))
+    books.add("acme")
+    with pytest.raises(ApiError, match="cannot record usage"):
+        books.ledger.require_room("globex")
+    overwrite_usage(sound)
+    gevent.sleep(0.05)
+    books.ledger.require_room("globex")
+    assert books.tokens() == {"acme": 1}
 
 
 @pytest.mark.parametrize("defended", [True, False])

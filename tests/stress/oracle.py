@@ -1,29 +1,15 @@
 """Judges all that users saw against what was done to the appliance, and when."""
 
 import math
-import re
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from tests.stress.exchanges import OK
+from tests.support.contract import in_contract
 
 SECRET = "secret-"  # in each user's own prompts
 UNRECORDED_TOKENS = 31  # what docs/plans.md lets a killed gateway lose of a stream
-
-_REFERENCE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
-STATUSES = {
-    code: int(status)
-    for status, codes in re.findall(r"^\| (\d{3}) \| (.*?) \|", _REFERENCE, re.MULTILINE)
-    for code in re.findall(r"`(\w+)`", codes)
-}
-
-
-def in_contract(status, error):
-    """A stream has sent its 200 by the time that it fails."""
-    shaped = error.keys() == {"message", "type", "code", "param"}
-    return shaped and error["code"] in STATUSES and status in (200, STATUSES[error["code"]])
 
 
 @dataclass
@@ -60,7 +46,12 @@ class Oracle:
     def findings(self, charged):
         """Each kind of fault, with its cases. `charged` has each user's row of usage."""
         found = defaultdict(list)
-        for kind, case in (*self._answers(), *self._failures(), *self._hits(), *self._bills(charged)):
+        for kind, case in (
+            *self._answers(),
+            *self._failures(),
+            *self._hits(),
+            *self._bills(charged),
+        ):
             found[kind].append(case)
         return dict(found)
 

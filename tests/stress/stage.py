@@ -48,7 +48,9 @@ class Stage:
             self.users.append(self.new_user(customer, proxied))
         self._cast_out()
         names = {user.customer.name for user in self.users + self.outcasts[:2]}
-        self.appliance.home.spawn("tenant", "agent", *names, log=self.appliance.folder / "agent.log")
+        self.appliance.home.spawn(
+            "tenant", "agent", *names, log=self.appliance.folder / "agent.log"
+        )
         self.resume()
         return self
 

@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
-from tests.stress import nuisances
-from tests.stress.oracle import in_contract
+from tests.support import nuisances
 from tests.support.appliance import KEYTURN
+from tests.support.contract import in_contract
 
 pytestmark = pytest.mark.stress
 

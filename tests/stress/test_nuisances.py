@@ -9,8 +9,8 @@ import pytest
 
 from keyturn.gateway.server import MAX_CONNECTIONS
 from keyturn.protocol import limits
-from tests.stress import nuisances
 from tests.stress.exchanges import OK
+from tests.support import nuisances
 from tests.support.appliance import eventually
 
 pytestmark = pytest.mark.stress

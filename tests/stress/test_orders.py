@@ -12,7 +12,9 @@ def orders_in_mid_stream(stage, length):
         users, bans = stage.users_of(customer), []
 
         def ending(order, subject, user=users[proxied], bans=bans):
-            return stage.ask(user, length=length, midway=lambda: bans.append(order(subject))).outcome
+            return stage.ask(
+                user, length=length, midway=lambda: bans.append(order(subject))
+            ).outcome
 
         with stage.fault("rotate", WITHDRAWN, users=users):
             assert ending(stage.rotate, customer) == WITHDRAWN

@@ -6,8 +6,8 @@ from statistics import median
 
 import pytest
 
-from tests.stress import nuisances
 from tests.stress.stage import REVOKED, SUSPENDED, WITHDRAWN
+from tests.support import nuisances
 
 SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", 20))
 MIB = 1 << 20

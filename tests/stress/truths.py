@@ -15,7 +15,9 @@ class Recital:
         return exchange.prompt
 
     def begins_right(self, exchange):
-        return exchange.text == recital(exchange.user.tenant_id, exchange.prompt, len(exchange.text))
+        return exchange.text == recital(
+            exchange.user.tenant_id, exchange.prompt, len(exchange.text)
+        )
 
 
 class Transformers:

@@ -1,7 +1,8 @@
 """Writing usage down.
 
 A commit here reaches the kernel, which outlives a killed process, but does not wait for the disk.
-What cannot be written stays in memory until it can.
+What cannot be written stays in memory until it can. A damaged file will never take it, so then
+nothing more is served.
 """
 
 import logging
@@ -24,6 +25,7 @@ from keyturn.protocol.usage import HOUR
 MAX_UNWRITTEN = 20_000  # rows. Writing them all holds the worker up for a fifth of a second.
 MAX_UNWRITTEN_EACH = 2_000  # of one account, which so cannot stop the others
 RETRY_SECONDS = 1
+DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 NOTHING = (0,) * len(COUNTS)
 
 log = logging.getLogger("keyturn")
@@ -54,6 +56,7 @@ class Ledger:
         self._retry: gevent.Greenlet | None = None
         self._last_found: tuple[str, str] | None = None
         self._waiting: dict[str, set[Place]] = {}  # the unwritten places of each account
+        self._damaged = False
         self.unwritten: dict[Place, tuple[int, ...]] = {}
         self.running: Counter[Place] = Counter()  # recorded in part, and no failure so far
 
@@ -91,7 +94,7 @@ class Ledger:
 
     def require_room(self, account: str) -> None:
         full = len(self.unwritten) >= MAX_UNWRITTEN
-        if full or len(self._waiting.get(account, ())) >= MAX_UNWRITTEN_EACH:
+        if self._damaged or full or len(self._waiting.get(account, ())) >= MAX_UNWRITTEN_EACH:
             raise _unwritable()
 
     def require_written(self) -> None:
@@ -106,12 +109,15 @@ class Ledger:
                     self._db.execute(ADD_METER, (account, user, label))
                     self._db.execute(ADD_COUNTS, (account, user, hour, self._run, *counts))
         except sqlite3.Error as error:
+            cause = getattr(error, "sqlite_errorname", "failed")
+            self._damaged = cause.startswith(DAMAGE)
             if self._retry is None:
-                log.error("usage waits in memory: %s", getattr(error, "sqlite_errorname", "failed"))
+                log.error("usage waits in memory: %s", cause)
                 self._retry = gevent.spawn(self._keep_trying)
             return False
         self.unwritten.clear()
         self._waiting.clear()
+        self._damaged = False
         return True
 
     def _record(

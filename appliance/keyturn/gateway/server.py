@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -55,12 +56,19 @@ class Gateway(BaseApplication):
         # Imported in the worker, after gevent has patched the standard library.
         from keyturn.gateway.app import create_app
         from keyturn.gateway.state import State
+        from keyturn.gateway.web import once_state_opens
+
+        @cache
+        def opened() -> Any:
+            return create_app(self._runtime, self._tls.certificate, State(self._state_folder))
 
         try:
-            app = create_app(self._runtime, self._tls.certificate, State(self._state_folder))
+            app = opened()
         except KeyturnError as error:
             print(f"gateway: {error}", file=sys.stderr)
-            sys.exit(Arbiter.APP_LOAD_ERROR)
+            if not self._runtime.gateway_ready.exists():
+                sys.exit(Arbiter.APP_LOAD_ERROR)
+            app = once_state_opens(opened)  # were it to keep restarting, callers would hang
         logs.withhold_content("gateway")
         self._runtime.gateway_ready.touch()
         return app

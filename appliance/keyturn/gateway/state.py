@@ -33,16 +33,17 @@ class Account:
 
 class State:
     def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
-        self.path, self._clock = private_folder(folder) / "appliance.db", clock
-        self.path.touch(0o600)
+        self.path, self._clock = folder / "appliance.db", clock
         self.revision = 0  # what was read of an account holds until this changes
         try:
+            private_folder(folder)
+            self.path.touch(0o600)
             # A wait for a lock would hold up every request, and with WAL no reader causes one.
             self.db = sqlite3.connect(self.path, timeout=0.05)
             self.db.execute("PRAGMA journal_mode = WAL")
             bring_up_to_date(self.db)
             self.reload()
-        except (sqlite3.Error, KeyturnError, ValidationError) as error:
+        except (OSError, sqlite3.Error, KeyturnError, ValidationError) as error:
             raise KeyturnError(f"cannot use {self.path}: {error}") from None
 
     def account(self, tenant: str) -> Account | None:

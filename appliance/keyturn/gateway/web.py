@@ -1,13 +1,16 @@
 """Reading a request's body within its limit, and answering a failure in OpenAI's shape."""
 
+import json
 import logging
 import sqlite3
+from collections.abc import Callable, Iterable
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from flask import Response, jsonify, request
 from pydantic import BaseModel, ValidationError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
-from keyturn.errors import ApiError, explain
+from keyturn.errors import ApiError, KeyturnError, explain
 from keyturn.gateway.unserved import unknown_route
 from keyturn.protocol.limits import Limit
 
@@ -41,7 +44,7 @@ def error_response(error: Exception) -> Response:
         error = ApiError(400, "invalid_request", "The request cannot be read.")
     elif isinstance(error, sqlite3.Error):
         log.error("the state failed: %s", getattr(error, "sqlite_errorname", "damaged"))
-        error = ApiError(503, "state_unavailable", "The appliance cannot use its disk. Try again.")
+        error = _state_unavailable()
     elif not isinstance(error, ApiError):
         log.error("a request failed", exc_info=error)
         error = ApiError(500, "internal_error", "The gateway failed. Its log says where.")
@@ -49,3 +52,20 @@ def error_response(error: Exception) -> Response:
     response.status_code = error.status
     response.headers.update(error.headers)
     return response
+
+
+def once_state_opens(opened: Callable[[], WSGIApplication]) -> WSGIApplication:
+    """Refuses every request for as long as `opened` fails."""
+
+    def answer(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        try:
+            app = opened()
+        except KeyturnError:
+            app = Response(json.dumps(_state_unavailable().body()), 503, mimetype=JSON)
+        return app(environ, start_response)
+
+    return answer
+
+
+def _state_unavailable() -> ApiError:
+    return ApiError(503, "state_unavailable", "The appliance cannot use its disk. Try again.")

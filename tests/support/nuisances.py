@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import httpx2
 
-from tests.stress.oracle import in_contract
+from tests.support.contract import in_contract
 
 UNVERIFIED = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 UNVERIFIED.check_hostname, UNVERIFIED.verify_mode = False, ssl.CERT_NONE
