@@ -1,6 +1,7 @@
 """Neither those who keep the gateway waiting nor a damaged state leave others without an answer."""
 
 from contextlib import ExitStack, closing
+from select import select
 
 import httpx2
 import pytest
@@ -41,8 +42,10 @@ def test_unfinished_bodies_cannot_fill_the_memory(small):
     most = b" " * (VISIT.size * 3 // 4)
     with connect(small, seconds=30) as first, connect(small, seconds=30) as second:
         first.sendall(UNFINISHED + most)
-        for _ in range(3):  # what a connection has finished does not count against it
-            assert small.http.post("/v1/tenant", content=b" " * 200_000).status_code == 400
+        with httpx2.Client(base_url=small.url, verify=UNVERIFIED) as kept_alive:
+            for _ in range(3):  # what a connection has finished does not count against it
+                assert kept_alive.post("/v1/tenant", content=b" " * 200_000).status_code == 400
+        assert select([first], [], [], 0) == ([], [], [])
         second.sendall(UNFINISHED + most)
         assert first.recv(12) == b"HTTP/1.1 408"
         second.sendall(b" " * (VISIT.size - len(most)))

@@ -6,7 +6,7 @@ import resource
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from string import ascii_lowercase
 
@@ -124,7 +124,13 @@ class Stage:
     def wait_for_service(self, users=None):
         """Until each has the answer to a request that it sends from now on."""
         now, users = time.monotonic(), users or self.users
-        eventually(lambda: all(self._served.get(u, 0) > now for u in users), PATIENCE_SECONDS)
+
+        def all_served():
+            for loop in filter(Future.done, self._loops):
+                loop.result()
+            return all(self._served.get(user, 0) > now for user in users)
+
+        eventually(all_served, PATIENCE_SECONDS)
 
     @contextmanager
     def fault(self, name, *outcomes, users=None, awaiting=None):

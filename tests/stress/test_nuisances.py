@@ -36,11 +36,10 @@ def test_a_flood_of_the_routes_that_need_no_token(stage):
 
 
 def test_stalled_readers_hold_up_nobody_and_their_slots_come_back(stage):
-    user, worker = stage.users[0], stage.process("worker")
+    user, parts = stage.users[0], [stage.process("worker"), stage.process("engine")]
     assert stage.ask(user, length=1000, midway=lambda: time.sleep(5)).outcome == OK
     staller = stage.new_user(stage.new_tenant())
-    body = json.dumps({"model": "m", "prompt": "hi", "max_tokens": 100_000, "stream": True})
-    before = worker.memory_info().rss
+    body = json.dumps({"model": "m", "prompt": "flood", "max_tokens": 1, "stream": True})
     with ExitStack() as stalled:
         for _ in range(32):
             connection = stalled.enter_context(nuisances.connect(stage.appliance))
@@ -48,9 +47,11 @@ def test_stalled_readers_hold_up_nobody_and_their_slots_come_back(stage):
             connection.sendall(body.encode())
             assert connection.recv(12) == b"HTTP/1.1 200"
         assert stage.appliance.outcome(staller.token) == "rate_limit_exceeded"
-        time.sleep(10)
+        time.sleep(5)  # until every buffer on the way is full
+        before = sum(part.memory_info().rss for part in parts)
+        time.sleep(5)
         stage.wait_for_service()
-        assert worker.memory_info().rss - before < 32 * MIB
+        assert sum(part.memory_info().rss for part in parts) - before < 32 * MIB
     eventually(lambda: stage.appliance.outcome(staller.token) == "ok")
     stage.assert_sound()
 

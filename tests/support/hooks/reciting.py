@@ -1,6 +1,6 @@
 """A stub model whose every letter follows from its tenant, its prompt and its place.
 
-It streams at a pace, and reports hits as a cache would.
+It streams at a pace, and reports hits as a cache would. The prompt `flood` keeps its script.
 """
 
 import asyncio
@@ -27,6 +27,8 @@ def install(process, scratch):
     from keyturn.engine import counting
     from keyturn.engine.ticket import Ticket
 
+    scripted = stub_engine.generate
+
     @lru_cache(4096)
     def first_seen(partition, prompt):
         return time.monotonic()
@@ -35,6 +37,8 @@ def install(process, scratch):
         body, tally, now = parsed.model_dump(), counting.current.get(), time.monotonic()
         ticket = Ticket.of(body["vllm_xargs"])
         prompt = body["messages"][-1]["content"] if "messages" in body else body["prompt"][0]
+        if prompt == "flood":
+            return await scripted(parsed, request)
         cached = len(prompt) * (first_seen(body["cache_salt"], prompt) < now)
 
         async def letters():
