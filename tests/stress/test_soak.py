@@ -34,6 +34,12 @@ def churn(stage, turn):
         time.sleep(0.5)
 
 
+def own_mib(process):
+    """Without pages of files, which the kernel may take back and so hide a leak."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / MIB
+
+
 def growth(stage, parts, seconds):
     """Of each part, from the second quarter's median to the last's. The first is for warming up."""
     processes, quarters, turn = {part: stage.process(part) for part in parts}, [], 0
@@ -43,7 +49,7 @@ def growth(stage, parts, seconds):
             churn(stage, turn := turn + 1)
             time.sleep(seconds / 240)
             samples.append(
-                {(part, "MiB"): p.memory_info().rss / MIB for part, p in processes.items()}
+                {(part, "MiB"): own_mib(p) for part, p in processes.items()}
                 | {(part, "descriptors"): p.num_fds() for part, p in processes.items()}
             )
         quarters.append({key: median(sample[key] for sample in samples) for key in samples[0]})
