@@ -26,6 +26,7 @@ from keyturn.supplies import Supplies
 RESTART_SECONDS = 1
 STOP_SECONDS = 40  # longer than the gateway gives running streams
 KILL_SECONDS = 5
+BACKLOG = 4096  # socket.SOMAXCONN is 128 in some builds of Python
 
 log = logging.getLogger("keyturn")
 
@@ -167,7 +168,7 @@ def _listen(host: str, port: int) -> socket.socket:
     """Opened here, so that connections wait rather than fail while the gateway restarts."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         cause = os.strerror(error.errno or 0)
         raise KeyturnError(f"cannot listen on {host}, port {port}: {cause}") from None
