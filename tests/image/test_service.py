@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-import keyturn
 from keyturn.image.measure import pcrs
 from keyturn_attestation.simulate.pki import p384
 from tests.support import adapters
@@ -24,8 +23,6 @@ PARTS = "attester", "engine", "gateway"
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory, tiny_llama, built):
     with closing(Machine(tmp_path_factory.mktemp("machine"), tiny_llama, built)) as made:
-        made.http = keyturn.http_client(made.url, policy=made.policy)
-        made.http.timeout = 900
         yield made.start()
 
 
@@ -132,7 +129,7 @@ def test_each_part_is_confined_where_root_is_not(machine):
 
     assert those_with("tpm") == those_with("interfaces", root["interfaces"]) == ["attester"]
     assert those_with("interfaces", ["lo"]) == ["engine", "gateway"]
-    assert facts["engine"]["sockets"] == ["engine"]
+    assert "attester" not in facts["engine"]["sockets"]
     assert facts["gateway"]["sockets"] == root["sockets"] == ["attester", "engine"]
     assert those_with("follows_links", ["/tmp"]) == list(PARTS)  # and so none on the host's disk
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import keyturn
 from image.builder.places import BIN, PROJECT
 from keyturn.image.build import Build
 from keyturn.image.disks import Disks
@@ -65,6 +66,8 @@ class Machine(Appliance):
         self.launch(*of_the_host)
         self.wait_for(lambda: self.log.count("keyturn is serving.") > boots)
         self.wait_for(lambda: answers(self.url))
+        self.http = keyturn.http_client(self.url, policy=self.policy)  # it reads the policy once
+        self.http.timeout = 900
         self.boot_seconds = round(time.monotonic() - self.launched)
         return self
 
@@ -77,7 +80,7 @@ class Machine(Appliance):
 
     def console_of_failed_boot(self, *of_the_host):
         self.launch(*of_the_host)
-        eventually(lambda: self.process.poll() is not None or "The engine" in self.log, 600)
+        eventually(lambda: self.process.poll() is not None or "The engine..." in self.log, 600)
         assert self.process.poll() == 1 and "The engine..." not in self.log, self.log
         return self.log
 
