@@ -118,6 +118,10 @@ class Worker(GeventWorker):
     def notify(self) -> None:
         super().notify()
         self._lobby.thin_out()
-        while not self.alive and self._idle:
-            connection, timeout = next(iter(self._idle.items()))
-            connection.kill(timeout)
+        if not self.alive:
+            gevent.get_hub().loop.run_callback(self._close_idle)
+
+    def _close_idle(self) -> None:
+        """From the hub, or a request could begin in between, and be refused as malformed."""
+        for connection, timeout in list(self._idle.items()):
+            connection.throw(timeout)
