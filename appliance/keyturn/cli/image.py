@@ -12,7 +12,6 @@ from keyturn.errors import InputError
 
 app = group("Pack, boot and measure the VM image.")
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="What `make image` wrote.")]
 DiskFolder = Annotated[
     Path | None, typer.Option("--disks", metavar="DIR", help="Default: disks in the home.")
 ]
@@ -21,7 +20,7 @@ BUILT = Path("build/image")
 
 @app.command()
 def pack(
-    folder: Folder = BUILT,
+    folder: measure.Folder = BUILT,
     config: Config = None,
     disk_folder: DiskFolder = None,
     state_gib: Annotated[
@@ -47,7 +46,7 @@ def pack(
 
 @app.command()
 def boot(
-    folder: Folder = BUILT,
+    folder: measure.Folder = BUILT,
     disk_folder: DiskFolder = None,
     machine: Annotated[
         Literal["snp", "tdx", "emulated"] | None,
