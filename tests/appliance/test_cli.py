@@ -203,7 +203,7 @@ def test_the_settings_can_publish_a_release_manifest_and_no_other_file(make_appl
     settings.write_text(f'release = "mine.json"\n{settings.read_text()}')
     (home / "mine.json.sigstore.json").write_bytes(signed.bundle)
     (home / "mine.json").symlink_to("operator.key")
-    assert appliance.launch().wait(60) == 1 and "manifest is malformed" in appliance.log
+    assert appliance.launch().wait(60) == 2 and "manifest is malformed" in appliance.log
 
     (home / "mine.json").unlink()
     (home / "mine.json").write_bytes(signed.manifest)
