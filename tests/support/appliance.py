@@ -86,7 +86,7 @@ class Home:
         self.processes = []
 
     def environment(self, **more):
-        return users_environment(KEYTURN_HOME=str(self.path), **more)
+        return users_environment(**{"KEYTURN_HOME": str(self.path)} | more)
 
     def run(self, *arguments, status=0, **environment):
         done = subprocess.run(
