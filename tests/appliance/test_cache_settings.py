@@ -13,7 +13,7 @@ from keyturn.errors import InputError
 from keyturn.files import parse_toml
 from keyturn.runtime import Runtime
 from keyturn.settings import Settings, template
-from keyturn.supervisor import _lay_out_caches
+from keyturn.supervisor import _link_parked
 
 TEMPLATE = template("m", f"ed25519:{'3' * 64}")
 
@@ -93,7 +93,7 @@ def test_the_parking_folder_is_made_private_or_refused(tmp_path):
     runtime = Runtime(tmp_path)
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=r"cannot park in .*file"):
-        _lay_out_caches(runtime, parking(f"folder = '{tmp_path}/file'"))
-    _lay_out_caches(runtime, parking(f"folder = '{tmp_path}/disk'"))
+        _link_parked(runtime, parking(f"folder = '{tmp_path}/file'"))
+    _link_parked(runtime, parking(f"folder = '{tmp_path}/disk'"))
     assert runtime.parked.samefile(tmp_path / "disk")
     assert runtime.parked.stat().st_mode & 0o777 == 0o700
