@@ -1,8 +1,6 @@
-import sys
-
 import pytest
 
-from keyturn.cli import main
+from tests.support.command import run_here
 
 
 @pytest.fixture
@@ -10,11 +8,7 @@ def keyturn(monkeypatch, capsys):
     """The command, run in this process."""
 
     def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["keyturn", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        output = capsys.readouterr()
-        assert ending.value.code == status, output
+        output = run_here(monkeypatch, capsys, *arguments, status=status)
         return output.out + output.err
 
     return run

@@ -21,11 +21,10 @@ from keyturn.image.measure import direct, pcrs
 from keyturn.runtime import Runtime
 from keyturn_attestation.model_digest import model_digest
 from keyturn_policies.release import ReleasePolicy
-from tests.support import builds, image_commands
+from tests.support import builds
 from tests.support.appliance import Home, eventually, simulator, stop
 from tests.support.models import placeholder_model
 
-run = image_commands.run
 STORED = Path(__file__).parents[1] / "formats/v5/settings.raw"
 PROGRAMS = {
     "mkfs.erofs": 'for last; do :; done; cat >"$last"',  # so a volume is a tar file

@@ -12,10 +12,9 @@ from keyturn.image.measure import firmware, images, pcrs, tdx, volumes
 from keyturn.image.measure.executable import Executable
 from keyturn.image.shape import Shape
 from keyturn_attestation.claims import Image, platform_of
-from tests.support import builds, image_commands
+from tests.support import builds
 from tests.support.builds import GIB, KERNEL, SECTIONS, executable, ovmf, put, smbios
 
-run = image_commands.run
 OTHER_KERNEL = executable({".text": b"another"})
 
 

@@ -16,10 +16,9 @@ from keyturn.image.shape import Shape
 from keyturn_attestation.claims import Signers
 from keyturn_attestation.signing import public_pem
 from keyturn_attestation.verify import keyless, release
-from tests.support import builds, image_commands
+from tests.support import builds
 from tests.support.sigstore import Sigstore, p256
 
-run = image_commands.run
 MANIFEST = Path("build/release.json")
 RELEASE = "image", "release", "build"
 PINS = "--model", f"sha256:{'a' * 64}+names:{'a' * 32}", "--operator", f"ed25519:{'a' * 64}"
