@@ -21,7 +21,6 @@ from keyturn.image.measure import firmware
 from keyturn.image.volume import Seal, align
 
 PRODUCTS = r"keyturn\.\w+|python\.raw|\w+\.fd|(build|sbom\.cdx|release.*)\.json"
-CODE = Path("/usr/lib/keyturn")
 FIRMWARE: dict[Machine, str] = {
     "emulated": "usr/share/ovmf/OVMF.fd",
     "snp": "usr/share/ovmf/OVMF.amdsev.fd",
@@ -52,7 +51,7 @@ def build(description: Description, output: Path, extra_trees: Sequence[Path] = 
             *("--directory", work / "recipe", "--profile", description.profile),
             *("--image-version", description.release, "--local-mirror", f"file://{work}/debian"),
             *("--workspace-directory", work, "--package-cache-directory", work / "packages"),
-            *("--output-directory", made.folder, "--extra-tree", f"{work}/code:{CODE}"),
+            *("--output-directory", made.folder, "--extra-tree", f"{work}/code:{python.CODE}"),
             *(f"--extra-tree={tree.resolve()}" for tree in extra_trees),
             f"--kernel-command-line=keyturn.python={','.join(seal.arguments)}",
             "build",
@@ -89,7 +88,7 @@ def _stage_code(folder: Path, interpreter: Path) -> None:
     subprocess.run(list(map(str, building)), cwd=PROJECT, stdout=subprocess.DEVNULL, check=True)
     with zipfile.ZipFile(next(folder.parent.glob("*.whl"))) as wheel:
         wheel.extractall(folder)
-    python.compile_all(interpreter, folder, CODE)
+    python.compile_all(interpreter, folder, python.CODE)
 
 
 def _deliver(products: list[Path], output: Path) -> None:

@@ -24,6 +24,7 @@ from keyturn.image import volume
 
 VERSION = (PROJECT / ".python-version").read_text().strip()
 PREFIX = Path("/opt/python")
+CODE = Path("/usr/lib/keyturn")  # in the root, since it changes with each release
 SITE = f"lib/python{VERSION}/site-packages"
 HASHES = PROJECT / "locks/requirements.txt"
 WHEELS = LOCKS / "wheels.txt"
@@ -116,7 +117,7 @@ def _build(folder: Path) -> None:
         shutil.rmtree(tree / name, ignore_errors=True)
     for stale in list(tree.rglob("__pycache__")):
         shutil.rmtree(stale)
-    (tree / SITE / "keyturn.pth").write_text("/usr/lib/keyturn\n")
+    (tree / SITE / "keyturn.pth").write_text(f"{CODE}\n")
     compile_all(folder / "interpreter/bin/python", tree, PREFIX)
     files = {path.relative_to(tree): path for path in tree.rglob("*")}
     write_json(folder / "python.json", volume.write(files, folder / "python.raw", "keyturn-python"))
